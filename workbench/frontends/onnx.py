@@ -1,0 +1,150 @@
+"""ONNX files, bytes and protos → Model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from workbench.errors import ModelError, did_you_mean
+from workbench.graph import nodes
+from workbench.graph.model import Model
+from workbench.graph.names import assign_names
+from workbench.graph.shapes import infer_shapes
+
+InputShapes = Mapping[str, Sequence[int | str | None]] | Sequence[int | str | None]
+OLDEST_OPSET = 7
+
+
+def load_file(path: Path, input_shapes: InputShapes | None = None) -> Model:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Can't read the model {path}: {error.strerror}.") from error
+    proto = _parse(content, str(path))
+    del content
+    return _from_proto(proto, path.stem, str(path), path.resolve().parent, input_shapes)
+
+
+def load_bytes(content: bytes, input_shapes: InputShapes | None = None, name: str = "model") -> Model:
+    return _from_proto(_parse(content, "The byte string"), name, "The byte string", None, input_shapes)
+
+
+def load_proto(proto: onnx.ModelProto, input_shapes: InputShapes | None = None, name: str = "model") -> Model:
+    # `onnx_ir` tensors point into the proto, so it must be our own.
+    own = onnx.ModelProto()
+    own.CopyFrom(proto)
+    return _from_proto(own, name, "The proto", None, input_shapes)
+
+
+def adopt(model: ir.Model, name: str, input_shapes: InputShapes | None = None) -> Model:
+    """Name and shape a graph that a front end has built, in place. Every front end ends here."""
+    graph = model.graph
+    fed = [value for value in graph.inputs if value.name not in graph.initializers]
+    graph.inputs.clear()
+    graph.inputs.extend(fed)
+    model.ir_version = max(model.ir_version, 10)  # the first with node metadata
+    _check_wiring(model, name)
+    assign_names(model)
+    if input_shapes is not None:
+        _set_input_shapes(model, input_shapes)
+    infer_shapes(model)
+    return Model(model, name)
+
+
+def _parse(content: bytes, what: str) -> onnx.ModelProto:
+    if not content:
+        raise ModelError(f"{what} is empty, so it is not an ONNX model. Export or copy it again.")
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{what} is a Git LFS pointer, not a model. Fetch the real file with `git lfs pull`.")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        # A model starts with field 1, its IR version.
+        if content[0] == 0x08:
+            raise ModelError(
+                f"{what} starts like an ONNX model but is truncated or corrupt ({len(content):,} bytes). "
+                "Export or copy it again."
+            ) from error
+        raise ModelError(f"{what} is not an ONNX model: it starts with {content[:12]!r}.") from error
+
+
+def _from_proto(
+    proto: onnx.ModelProto, name: str, what: str, folder: Path | None, input_shapes: InputShapes | None
+) -> Model:
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{what} is truncated or not an ONNX model: it has no graph outputs or no opset.")
+    for entry in proto.opset_import:
+        if entry.domain in ("", "ai.onnx") and entry.version < OLDEST_OPSET:
+            raise ModelError(f"{what} uses opset {entry.version}. Export it at opset {OLDEST_OPSET} or later.")
+    try:
+        model = ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{what} is not a valid ONNX model: {_root_cause(error)}") from error
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    _attach_external_data(model, what, folder)
+    return adopt(model, name, input_shapes)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _attach_external_data(model: ir.Model, what: str, folder: Path | None) -> None:
+    tensors = [value.const_value for value in nodes.all_values(model)]
+    for node in model.graph.all_nodes():
+        tensors += [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.TENSOR]
+    for tensor in tensors:
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        if folder is None:
+            raise ModelError(f"{what} keeps its weights in '{tensor.location}'. Pass the model's path instead.")
+        file = (folder / tensor.location).resolve()
+        if not file.is_relative_to(folder):
+            raise ModelError(
+                f"{what} refers to external data '{tensor.location}', outside the model's folder. "
+                "Save the model with its data beside it."
+            )
+        if not file.is_file():
+            raise ModelError(f"{what} keeps its weights in the external data file {file}, which is missing.")
+        if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise ModelError(f"The external data file {file} is truncated: '{tensor.name}' lies past its end.")
+        tensor.base_dir = folder
+
+
+def _check_wiring(model: ir.Model, name: str) -> None:
+    used = [(value, f"Node {node.name!r}") for node in model.graph.all_nodes() for value in node.inputs]
+    for value, user in [*used, *((value, "The output list") for value in model.graph.outputs)]:
+        if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise ModelError(f"{user} of '{name}' reads {value.name!r}, which nothing produces. Export it again.")
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError(f"The graph of '{name}' has a cycle, so it can't run. Export it again.") from error
+
+
+def _set_input_shapes(model: ir.Model, shapes: InputShapes) -> None:
+    inputs = {nodes.name_of(value): value for value in model.graph.inputs}
+    if not isinstance(shapes, Mapping):
+        if len(inputs) != 1:
+            raise ModelError(f"The model has the inputs {list(inputs)}. Give input_shapes as a dict by name.")
+        shapes = {next(iter(inputs)): shapes}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise ModelError(
+                f"input_shapes names {name!r}, but the inputs are {list(inputs)}.{did_you_mean(name, inputs)}"
+            )
+        have = nodes.dims(inputs[name]) or (None,) * len(shape)
+        if len(have) != len(shape) or any(old not in (None, new) for old, new in zip(have, shape, strict=True)):
+            raise ModelError(
+                f"input_shapes gives {list(shape)} for {name!r}, but the model takes {inputs[name].shape}. "
+                "Only dynamic dimensions can be set."
+            )
+        inputs[name].shape = ir.Shape(shape)
+    for node in model.graph.all_nodes():
+        for output in node.outputs:
+            output.shape = None

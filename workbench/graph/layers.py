@@ -1,0 +1,141 @@
+"""A layer: the node that a user sees, names and clicks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from workbench.graph import nodes
+from workbench.graph.nodes import attribute, dims, input_of, op_of, stored_source
+
+WEIGHTED_KINDS = ("Conv", "DepthwiseConv", "ConvTranspose", "Dense", "Embedding")
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One node. A dense layer on more than two axes has no single ONNX op, so it also owns the Add of its bias.
+
+    `kind` refines `op`: `DepthwiseConv`, `Dense` (Gemm or MatMul with a constant matrix), `Embedding` (Gather from
+    a constant table) and `WholeAveragePool` (one window covers the input). Otherwise it equals `op`.
+    """
+
+    node: ir.Node
+    kind: str
+    bias_add: ir.Node | None = None
+
+    @property
+    def name(self) -> str:
+        return nodes.name_of(self.node)
+
+    @property
+    def op(self) -> str:
+        return op_of(self.node)
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        absorbed = (nodes.name_of(self.bias_add), *nodes.aliases(self.bias_add)) if self.bias_add else ()
+        return (*nodes.aliases(self.node), *absorbed)
+
+    @property
+    def source_class(self) -> str | None:
+        return self.node.metadata_props.get(nodes.SOURCE_CLASS)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        return list((self.bias_add or self.node).outputs)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.outputs[0]
+
+    @property
+    def weight_index(self) -> int | None:
+        """Which input holds the constant weights, if the layer has any."""
+        if self.kind not in WEIGHTED_KINDS:
+            return None
+        candidates = {"Dense": (1, 0), "Embedding": (0,)}.get(self.kind, (1,))
+        return next((index for index in candidates if stored_source(self.node.inputs[index]) is not None), None)
+
+    @property
+    def weight(self) -> ir.Value | None:
+        return None if self.weight_index is None else self.node.inputs[self.weight_index]
+
+    @property
+    def weight_axis(self) -> int:
+        """The axis of the weights that runs over output channels (for a grouped ConvTranspose, within a group)."""
+        if self.kind != "Dense":
+            return 1 if self.kind in ("ConvTranspose", "Embedding") else 0
+        if self.weight_index == 0:
+            return attribute(self.node, "transA", 0)
+        return 1 - attribute(self.node, "transB", 0)
+
+    @property
+    def bias_slot(self) -> tuple[ir.Node, int] | None:
+        """The node and input index of the constant bias, if there is one."""
+        if self.bias_add is not None:
+            return self.bias_add, int(self.bias_add.inputs[0] is self.node.outputs[0])
+        if self.weight_index is not None and stored_source(input_of(self.node, 2)) is not None:
+            return self.node, 2
+        return None
+
+    @property
+    def bias(self) -> ir.Value | None:
+        slot = self.bias_slot
+        return None if slot is None else slot[0].inputs[slot[1]]
+
+    @property
+    def parameters(self) -> int:
+        """How many numbers the layer stores: its weights and bias, or else its float constants."""
+        values = [self.weight, self.bias] if self.weight is not None else self.node.inputs
+        stored = [stored_source(v) for v in values if v is not None and (v.dtype is None or v.dtype.is_floating_point())]
+        tensors = [ir.convenience.get_const_tensor(value) for value in stored if value is not None]
+        return sum(math.prod(tensor.shape.numpy()) for tensor in tensors if tensor is not None)
+
+
+def find_layers(graph: ir.Graph) -> dict[str, Layer]:
+    """The layers of a graph and its subgraphs, in running order. Constants are not layers."""
+    layers: dict[str, Layer] = {}
+    absorbed: set[ir.Node] = set()
+    for node in graph.all_nodes():
+        if op_of(node) == "Constant" or node in absorbed:
+            continue
+        kind = kind_of(node)
+        bias_add = _bias_add(node) if kind == "Dense" and op_of(node) == "MatMul" else None
+        if bias_add is not None:
+            absorbed.add(bias_add)
+        layers[nodes.name_of(node)] = Layer(node, kind, bias_add)
+    return layers
+
+
+def kind_of(node: ir.Node) -> str:
+    op = op_of(node)
+    if op == "Conv":
+        kernel = dims(node.inputs[1])
+        return "DepthwiseConv" if attribute(node, "group", 1) > 1 and kernel and kernel[1] == 1 else op
+    if op in ("Gemm", "MatMul") and any(_is_matrix(value) for value in node.inputs[:2]):
+        return "Dense"
+    if op == "Gather" and _is_matrix(node.inputs[0]) and attribute(node, "axis", 0) == 0:
+        return "Embedding"
+    if op == "AveragePool" and not any(attribute(node, "pads", ())) and "SAME" not in attribute(node, "auto_pad", ""):
+        whole = (dims(node.inputs[0]) or ())[2:] == tuple(attribute(node, "kernel_shape", ()))
+        return "WholeAveragePool" if whole else op
+    return op
+
+
+def _is_matrix(value: ir.Value | None) -> bool:
+    stored = stored_source(value)
+    tensor = None if stored is None else ir.convenience.get_const_tensor(stored)
+    if value is None or tensor is None:
+        return False
+    return len(tensor.shape) == 2 and (value.dtype or tensor.dtype).is_floating_point()
+
+
+def _bias_add(matmul: ir.Node) -> ir.Node | None:
+    add = nodes.only_consumer(matmul.outputs[0])
+    if add is None or op_of(add) != "Add" or not _is_matrix(matmul.inputs[1]):
+        return None
+    bias = add.inputs[int(add.inputs[0] is matmul.outputs[0])]
+    width = (dims(matmul.inputs[1]) or (None,))[-1]
+    return add if stored_source(bias) is not None and dims(bias) == (width,) else None

@@ -1,0 +1,122 @@
+"""`Model`: the one graph type."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from workbench import files
+from workbench.display import Displayable
+from workbench.graph import nodes
+from workbench.graph.layers import Layer, find_layers
+
+PROTOBUF_LIMIT = 2**31 - 2**26
+"""Bytes of weights that one ONNX file can hold, with room for the graph."""
+
+
+class Model(Displayable):
+    """An ONNX graph with inferred shapes, in which every node and value has a unique name.
+
+    A node's name is its layer name. A Model is never changed: edit `clone()`, which shares the weights, and wrap the
+    result in a new Model.
+    """
+
+    def __init__(self, onnx_model: ir.Model, name: str = "model") -> None:
+        self.ir = onnx_model
+        self.name = name
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.ir.graph
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return list(self.graph.inputs)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        return list(self.graph.outputs)
+
+    @property
+    def opset(self) -> int:
+        return self.ir.opset_imports.get("", 0)
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return find_layers(self.graph)
+
+    @cached_property
+    def values(self) -> dict[str, ir.Value]:
+        return {nodes.name_of(value): value for value in nodes.all_values(self.ir)}
+
+    @cached_property
+    def _owners(self) -> dict[ir.Node | None, Layer]:
+        return {node: layer for layer in self.layers.values() for node in (layer.node, layer.bias_add) if node}
+
+    def producer(self, value: ir.Value | None) -> Layer | None:
+        """The layer that computes `value`."""
+        return None if value is None else self._owners.get(value.producer())
+
+    def consumers(self, value: ir.Value) -> list[Layer]:
+        """The layers that read `value`."""
+        return [self._owners[node] for node in value.consumers() if node in self._owners]
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(nodes.op_of(node) in nodes.QDQ_OPS for node in self.graph.all_nodes())
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(value.const_value.nbytes for value in self.values.values() if value.const_value is not None)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        """Bytes on disk when saved."""
+        if self.weight_bytes < PROTOBUF_LIMIT:
+            return self.to_proto().ByteSize()
+        return self.weight_bytes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the ops, their wiring, their attributes and the weights."""
+        digest = hashlib.sha256()
+        for node in self.graph.all_nodes():
+            wiring = [value and value.name for value in (*node.inputs, *node.outputs)]
+            digest.update(repr((nodes.op_of(node), wiring)).encode())
+            for _, attr in sorted(node.attributes.items()):
+                if attr.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                    digest.update(ir.serde.serialize_attribute(attr).SerializeToString())
+        for _, value in sorted(self.values.items()):
+            if value.const_value is not None:
+                digest.update(value.const_value.tobytes())
+        return digest.hexdigest()
+
+    def clone(self) -> ir.Model:
+        """An editable copy that shares the weights."""
+        return self.ir.clone()
+
+    def to_proto(self) -> onnx.ModelProto:
+        """A self-contained proto: external weights are read in."""
+        return ir.to_proto(self._self_contained())
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write an ONNX file. Weights that one file can't hold go to `NAME.data` beside it."""
+        path = Path(path).expanduser()
+        if self.weight_bytes < PROTOBUF_LIMIT:
+            return files.write_file(path, self.to_proto().SerializeToString())
+        with files.staged(path.parent) as scratch:
+            ir.save(self.clone(), scratch / path.name, format="protobuf", external_data=f"{path.name}.data")
+        return path
+
+    def _self_contained(self) -> ir.Model:
+        if not any(isinstance(value.const_value, ir.ExternalTensor) for value in self.values.values()):
+            return self.ir
+        return ir.external_data.load_to_model(self.clone())
+
+    def __repr__(self) -> str:
+        ends = " → ".join(", ".join(f"{v.name} {v.shape}" for v in side) for side in (self.inputs, self.outputs))
+        return f"<Model {self.name!r}: {len(self.layers)} layers, {ends}>"

@@ -1,0 +1,52 @@
+"""Progress and cancellation of long loops."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from workbench.errors import Cancelled
+
+T = TypeVar("T")
+Reporter = Callable[[str, int, int | None], None]
+
+_watcher: ContextVar[tuple[threading.Event, Reporter | None] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def cancellable(stop: threading.Event, report: Reporter | None = None) -> Iterator[None]:
+    """In this block, loops stop once `stop` is set, and tell `report(what, done, total)` in place of drawing a bar."""
+    token = _watcher.set((stop, report))
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def checkpoint() -> None:
+    """Raise `Cancelled` if the job that this thread works for was stopped."""
+    watcher = _watcher.get()
+    if watcher and watcher[0].is_set():
+        raise Cancelled("The job was cancelled.")
+
+
+def progress(
+    items: Iterable[T], what: str, total: int | None = None, size: Callable[[T], int] = lambda _: 1
+) -> Iterator[T]:
+    """Yield `items`, with a checkpoint before each, and a bar once the loop has taken a second."""
+    watcher = _watcher.get()
+    done = 0
+    with tqdm(desc=what, total=total, delay=1, leave=False, disable=watcher is not None) as bar:
+        for item in items:
+            checkpoint()
+            yield item
+            step = size(item)
+            done += step
+            bar.update(step)
+            if watcher and watcher[1]:
+                watcher[1](what, done, total)

@@ -1,0 +1,83 @@
+"""Scales, zero points and rounding, as ONNX's QuantizeLinear and DequantizeLinear define them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from workbench.quant.scheme import Scheme
+
+SMALLEST_RANGE = 1e-12
+"""Below this a tensor counts as all zeros: the product of two such scales still fits a float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """`real = scale * (integer - zero_point)`.
+
+    The arrays are scalars without `axis`, vectors along it, or of the tensor's rank if the scheme has blocks; `axis`
+    is then the blocked axis.
+    """
+
+    scheme: Scheme
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int | None = None
+
+    def spread(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and zero point, shaped to broadcast against a tensor."""
+        if self.axis is None:
+            return self.scale, self.zero_point
+        if self.scheme.block_size:
+            blocks = np.arange(shape[self.axis]) // self.scheme.block_size
+            return self.scale.take(blocks, self.axis), self.zero_point.take(blocks, self.axis)
+        along = [-1 if axis == self.axis % len(shape) else 1 for axis in range(len(shape))]
+        return self.scale.reshape(along), self.zero_point.reshape(along)
+
+    def quantize(self, real: np.ndarray) -> np.ndarray:
+        scale, zero_point = self.spread(real.shape)
+        steps = np.asarray(real / scale, np.float32)
+        np.rint(steps, out=steps)
+        steps += zero_point.astype(np.float32)
+        return steps.clip(*self.scheme.limits, out=steps).astype(self.scheme.dtype)
+
+    def dequantize(self, integers: np.ndarray) -> np.ndarray:
+        scale, zero_point = self.spread(integers.shape)
+        return (integers.astype(np.float32) - zero_point.astype(np.float32)) * scale
+
+    @property
+    def range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest real value on the grid."""
+        lowest, highest = self.scheme.limits
+        return (lowest - self.zero_point) * self.scale, (highest - self.zero_point) * self.scale
+
+
+def encode_range(low: ArrayLike, high: ArrayLike, scheme: Scheme, axis: int | None = None) -> Encoding:
+    """The encoding that covers `low..high` and holds real zero exactly."""
+    low, high = np.minimum(np.asarray(low, np.float64), 0), np.maximum(np.asarray(high, np.float64), 0)
+    lowest, highest = scheme.limits
+    if scheme.symmetric:
+        middle = (lowest + highest + 1) // 2
+        span, steps = np.maximum(-low, high), highest - middle
+    else:
+        span, steps = high - low, highest - lowest
+    # Zeros fit any scale. Their neighbours' keeps the bias precise, and the requantizing multiplier ordinary.
+    alive = span > SMALLEST_RANGE
+    scale = np.asarray(np.where(alive, span, np.median(span[alive]) if alive.any() else 1.0) / steps, np.float32)
+    zero_point = np.full(scale.shape, middle) if scheme.symmetric else np.rint(lowest - low / scale)
+    return Encoding(scheme, scale, np.asarray(np.clip(zero_point, lowest, highest), np.int32), axis)
+
+
+def encode_weights(weights: np.ndarray, scheme: Scheme, channel_axis: int) -> Encoding:
+    """The min/max encoding of a constant."""
+    if scheme.block_size:
+        axis = 1 - channel_axis
+        starts = np.arange(0, weights.shape[axis], scheme.block_size)
+        low, high = np.minimum.reduceat(weights, starts, axis), np.maximum.reduceat(weights, starts, axis)
+        return encode_range(low, high, scheme, axis)
+    if not scheme.per_channel:
+        return encode_range(weights.min(), weights.max(), scheme)
+    others = tuple(axis for axis in range(weights.ndim) if axis != channel_axis)
+    return encode_range(weights.min(others), weights.max(others), scheme, channel_axis)

@@ -1,0 +1,99 @@
+"""`Target`: what a back end runs in integers, as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workbench.display import Displayable
+from workbench.errors import RecipeError
+from workbench.graph.layers import Layer
+from workbench.quant.scheme import Scheme
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpRule:
+    """How a target runs one kind of layer in integers.
+
+    Args:
+        when: `always`; `between`, only between integer layers; or `opt-in`, only when a rule asks for it.
+        inputs: The inputs that get quantizers, besides the weights. None means every float input.
+        output: `required` by the kernel; `optional`, placed only if every reader wants integers; or `never`.
+        scale: `own`; `shared` with input 0; or `equal` on every input and the output.
+        fuses: Activations that run inside the kernel, so that the output quantizer comes after them.
+        fixed_output: By activation bits, the scale and zero point that the kernel dictates.
+        max_bits: The widest activations that have a kernel. A layer that is asked for more stays at this.
+        per_channel: Whether the kernel takes one weight scale per channel.
+    """
+
+    when: Literal["always", "between", "opt-in"] = "always"
+    inputs: tuple[int, ...] | None = (0,)
+    output: Literal["required", "optional", "never"] = "required"
+    scale: Literal["own", "shared", "equal"] = "own"
+    fuses: tuple[str, ...] = ()
+    fixed_output: Mapping[int, tuple[float, int]] = field(default_factory=dict)
+    max_bits: int = 16
+    per_channel: bool = True
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Target(Displayable):
+    """A back end.
+
+    Args:
+        ops: Rules by `Layer.kind`, or else by `Layer.op`. Any other op stays in float.
+        weights: The default scheme, and so for `activations`.
+        wide_activations: What changes in the default when activations have 16 bits.
+        allowed_weights: By field of `Scheme`, the values that the back end runs; so for `allowed_activations`.
+        per_consumer: Each reader of a tensor has its own quantizer.
+        integer_bias: Biases of 8-bit layers are stored as int32.
+        guards_float: The runtime would quantize a float layer that lies between a DQ and a Q, so it needs a guard.
+        clips_narrow: A narrow range on activations is enforced by a Clip. If not, it only sets the scale.
+        backend: What runs the shipped file.
+    """
+
+    name: str
+    ops: Mapping[str, OpRule] = field(compare=False)
+    weights: Scheme
+    activations: Scheme
+    wide_activations: Scheme = Scheme()
+    allowed_weights: Mapping[str, tuple[object, ...]] = field(default_factory=dict, compare=False)
+    allowed_activations: Mapping[str, tuple[object, ...]] = field(default_factory=dict, compare=False)
+    per_consumer: bool = False
+    integer_bias: bool = True
+    guards_float: bool = True
+    clips_narrow: bool = True
+    backend: Literal["onnxruntime", "tensorrt", "litert", "ethos-u"] = "onnxruntime"
+
+    @property
+    def compiles(self) -> bool:
+        """Whether the shipped file is a `.tflite`."""
+        return self.backend in ("litert", "ethos-u")
+
+    def rule_for(self, layer: Layer) -> OpRule | None:
+        return self.ops.get(layer.kind) or self.ops.get(layer.op)
+
+    def weight_scheme(self, wanted: Scheme) -> Scheme:
+        """`wanted`, completed from the defaults and checked."""
+        base = self.weights if wanted.symmetric is not False else Scheme(narrow_range=False).over(self.weights)
+        scheme = self._checked(wanted.over(base), self.allowed_weights, "weights")
+        if scheme.packed and (scheme.bits or 8) > 4:
+            raise RecipeError(f"packed=True needs weights of 4 bits or fewer, but these have {scheme.bits}.")
+        return scheme
+
+    def activation_scheme(self, wanted: Scheme) -> Scheme:
+        """`wanted`, completed from the defaults and checked."""
+        base = self.wide_activations.over(self.activations) if wanted.bits == 16 else self.activations
+        weights_only = {"per_channel": (False,), "packed": (False,), "block_size": ()}
+        return self._checked(wanted.over(base), {**weights_only, **self.allowed_activations}, "activations")
+
+    def _checked(self, scheme: Scheme, allowed: Mapping[str, tuple[object, ...]], role: str) -> Scheme:
+        for name, value in scheme.given().items():
+            if name in allowed and value not in allowed[name]:
+                way_out = f"Use {name}={' or '.join(map(str, allowed[name]))}" if allowed[name] else "Leave it unset"
+                raise RecipeError(f"Target '{self.name}' can't run {role} with {name}={value}. {way_out}.")
+        return scheme
+
+    def __repr__(self) -> str:
+        return f"<Target {self.name!r}: {self.activations} activations, {self.weights} weights>"

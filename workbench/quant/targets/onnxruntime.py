@@ -1,0 +1,33 @@
+"""ONNX Runtime's CPU provider: the Q/DQ patterns that it turns into integer kernels."""
+
+from workbench.quant.scheme import Scheme
+from workbench.quant.target import OpRule, Target
+
+_ACTIVATIONS = ("Relu", "Clip")
+_MOVES_DATA = (
+    "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split",
+    "Squeeze", "Tile", "Transpose", "Unsqueeze",
+)  # fmt: skip
+
+ONNXRUNTIME = Target(
+    name="onnxruntime",
+    # With int8 activations, x86 builds leave about half of the convolutions in float.
+    activations=Scheme(bits=8, signed=False, symmetric=False, narrow_range=False, per_channel=False),
+    weights=Scheme(bits=8, signed=True, symmetric=True, narrow_range=True, per_channel=True),
+    ops={
+        "Conv": OpRule(inputs=(0, 1), fuses=_ACTIVATIONS),
+        # There is no integer kernel, so an output quantizer would only add error.
+        "ConvTranspose": OpRule(inputs=(0, 1), output="optional", fuses=_ACTIVATIONS),
+        "Gemm": OpRule(inputs=(0, 1), output="optional", fuses=_ACTIVATIONS),
+        "MatMul": OpRule(inputs=(0, 1), output="optional", fuses=_ACTIVATIONS),
+        "Embedding": OpRule(inputs=(), output="never"),
+        "Add": OpRule(when="between", inputs=None, fuses=_ACTIVATIONS),
+        "Mul": OpRule(when="between", inputs=None, fuses=_ACTIVATIONS),
+        "Concat": OpRule(when="between", inputs=None),
+        **dict.fromkeys(("AveragePool", "Resize", *_MOVES_DATA), OpRule(when="between", scale="shared")),
+        # A mean over a whole image spans a small part of its input's range, so it gets its own scale.
+        **dict.fromkeys(("GlobalAveragePool", "WholeAveragePool"), OpRule(when="between")),
+        **dict.fromkeys(("LeakyRelu", "Sigmoid", *_ACTIVATIONS), OpRule(when="between")),
+        "Softmax": OpRule(when="opt-in"),
+    },
+)

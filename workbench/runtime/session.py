@@ -1,0 +1,88 @@
+"""Running a Model in ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from workbench.errors import ModelError, WorkbenchError
+from workbench.graph.model import Model
+from workbench.graph.nodes import name_of
+
+Feed = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where models run: ONNX Runtime's execution providers, and threads per model (None: one per core)."""
+
+    providers: Sequence[Any] = ("CPUExecutionProvider",)
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        available = ort.get_available_providers()
+        for provider in self.providers:
+            name = provider if isinstance(provider, str) else provider[0]
+            if name not in available:
+                raise WorkbenchError(
+                    f"This ONNX Runtime has no {name!r}, only {available}. For CUDA, install onnxruntime-gpu."
+                )
+
+    def options(self, optimize: bool = True) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = self.threads or 0
+        # Several sessions take turns, and a spinning pool would steal cores from the one that runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Without VNNI, x86 uint8 × int8 kernels saturate. This does nothing on other processors.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return options
+
+
+DEFAULT_RUNTIME = Runtime()
+
+
+class Session:
+    """A model that is ready to run.
+
+    Args:
+        outputs: The tensors of the main graph to return, in place of the model's outputs.
+        optimize: Let ONNX Runtime fuse kernels, as it does by default.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        runtime: Runtime = DEFAULT_RUNTIME,
+        *,
+        outputs: Sequence[str] | None = None,
+        optimize: bool = True,
+        options: ort.SessionOptions | None = None,
+    ) -> None:
+        self.name = model.name
+        if outputs is not None:
+            model = Model(model.clone(), model.name)
+            wanted = [model.values[name] for name in dict.fromkeys(outputs)]
+            model.graph.outputs.clear()
+            model.graph.outputs.extend(wanted)
+        self.outputs = [name_of(value) for value in model.outputs]
+        content = model.to_proto().SerializeToString()
+        try:
+            self._session = ort.InferenceSession(
+                content, options or runtime.options(optimize), list(runtime.providers), enable_fallback=False
+            )
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise ModelError(f"ONNX Runtime can't load '{model.name}': {error}") from error
+
+    def run(self, feed: Feed) -> dict[str, np.ndarray]:
+        try:
+            return dict(zip(self.outputs, self._session.run(self.outputs, dict(feed)), strict=True))
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise ModelError(f"'{self.name}' fails on inputs of shape {shapes}: {error}") from error
