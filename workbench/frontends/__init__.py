@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from workbench.errors import ModelError
-from workbench.frontends import onnx as onnx_frontend
-from workbench.frontends.onnx import InputShapes
+from workbench.frontends import from_onnx
+from workbench.frontends.from_onnx import InputShapes
 from workbench.graph.model import Model
 
 
@@ -20,13 +20,13 @@ def load_model(source: object, input_shapes: InputShapes | None = None, example:
     `example` is the first batch of the user's data, as arrays, for frameworks that must trace their model.
     """
     if isinstance(source, Model):
-        return source if input_shapes is None else onnx_frontend.adopt(source.clone(), source.name, input_shapes)
+        return source if input_shapes is None else from_onnx.adopt(source.clone(), source.name, input_shapes)
     if isinstance(source, ir.Model):
         source = Model(source).to_proto()
     if isinstance(source, onnx.ModelProto):
-        return onnx_frontend.load_proto(source, input_shapes)
+        return from_onnx.load_proto(source, input_shapes)
     if isinstance(source, bytes | bytearray | memoryview):
-        return onnx_frontend.load_bytes(bytes(source), input_shapes)
+        return from_onnx.load_bytes(bytes(source), input_shapes)
     if isinstance(source, str | os.PathLike):
-        return onnx_frontend.load_file(Path(source).expanduser(), input_shapes)
+        return from_onnx.load_file(Path(source).expanduser(), input_shapes)
     raise ModelError(f"Can't load a model from a {type(source).__name__}. Pass a path, bytes or an ONNX proto.")
