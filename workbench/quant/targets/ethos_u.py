@@ -1,0 +1,83 @@
+"""Arm Ethos-U NPUs: LiteRT's integer specification, and the settings of the Vela compiler."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Literal
+
+from workbench.errors import RecipeError, did_you_mean
+from workbench.files import PathLike
+from workbench.quant.targets.litert import LiteRT
+
+_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+ACCELERATORS = tuple(f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes)
+
+_DEFAULT_SYSTEMS = {
+    "u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "u65": ("Ethos_U65_Client_Server", "Dedicated_Sram_384KB"),
+    "u85": ("Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB"),
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class EthosU(LiteRT):
+    """An Ethos-U NPU in a system. `EthosU("ethos-u55-128")` equals the target of that name.
+
+    Args:
+        accelerator: Vela's name for the NPU and its MACs per cycle.
+        system_config: A `[System_Config.*]` section of `vela.ini`: the clock and the memories.
+        memory_mode: A `[Memory_Mode.*]` section: what is kept in which memory.
+        arena_cache_size: Bytes of SRAM that Vela may use, in place of the memory mode's.
+        optimise: Schedule for `performance`, or for `size`: the least SRAM.
+        config: Your own `vela.ini`, in place of the one that comes with Vela.
+    """
+
+    accelerator: str = field(default="ethos-u55-128", kw_only=False)
+    system_config: str | None = None
+    memory_mode: str | None = None
+    arena_cache_size: int | None = None
+    optimise: Literal["performance", "size"] = "performance"
+    config: PathLike | None = None
+
+    name: str = field(default="", init=False)
+    backend: Literal["onnxruntime", "tensorrt", "litert", "ethos-u"] = field(default="ethos-u", init=False)
+
+    def __post_init__(self) -> None:
+        if self.accelerator not in ACCELERATORS:
+            raise RecipeError(
+                f"There is no accelerator {self.accelerator!r}.{did_you_mean(str(self.accelerator), ACCELERATORS)} "
+                f"Vela has {', '.join(ACCELERATORS)}."
+            )
+        if self.optimise not in ("performance", "size"):
+            raise RecipeError(f"EthosU's optimise must be 'performance' or 'size', not {self.optimise!r}.")
+        size = self.arena_cache_size
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size <= 0):
+            raise RecipeError(f"EthosU's arena_cache_size must be a positive number of bytes, not {size!r}.")
+        for option, default in zip(("system_config", "memory_mode"), _DEFAULT_SYSTEMS[self.family], strict=True):
+            section = getattr(self, option)
+            if not isinstance(section, str | None):
+                raise RecipeError(f"EthosU's {option} must name a section of vela.ini, not {section!r}.")
+            object.__setattr__(self, option, section or default)
+        if self.config is not None:
+            if not isinstance(self.config, str | os.PathLike) or not Path(self.config).expanduser().is_file():
+                raise RecipeError(f"EthosU's config must be the path of a vela.ini, but {self.config} is no file.")
+            object.__setattr__(self, "config", str(Path(self.config).expanduser().resolve()))
+        object.__setattr__(self, "arena_cache_size", size and int(size))
+        object.__setattr__(self, "name", self.accelerator)
+
+    @property
+    def family(self) -> str:
+        """`u55`, `u65` or `u85`."""
+        return self.accelerator.split("-")[1]
+
+    def __repr__(self) -> str:
+        plain = EthosU(self.accelerator)
+        options = ("system_config", "memory_mode", "arena_cache_size", "optimise", "config")
+        given = [f"{name}={getattr(self, name)!r}" for name in options if getattr(self, name) != getattr(plain, name)]
+        return f"EthosU({', '.join([repr(self.accelerator), *given])})"
+
+
+TARGETS = tuple(EthosU(name) for name in ACCELERATORS)
