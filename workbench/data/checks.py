@@ -1,0 +1,96 @@
+"""Checking arrays against a model's inputs."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.errors import DataError
+from workbench.graph.nodes import dims, name_of
+
+
+class Fit(enum.Enum):
+    ROWS = "samples along axis 0, which is the model's batch axis"
+    STACKED = "whole inputs along an extra axis 0"
+    SINGLE = "one sample without the batch axis"
+    SCALAR = "one number, for every sample"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dims: tuple[int | None, ...] | None
+    dtype: np.dtype
+    shown: str
+
+    @classmethod
+    def of(cls, value: ir.Value) -> InputSpec:
+        shown = ", ".join("N" if "unk__" in str(dim) or str(dim) == "None" else str(dim) for dim in value.shape or ())
+        return cls(name_of(value), dims(value), (value.dtype or ir.DataType.FLOAT).numpy(), f"[{shown}]")
+
+    @property
+    def batch(self) -> int | None:
+        """The size of axis 0, if the model fixes it."""
+        return self.dims[0] if self.dims else None
+
+    def fit(self, shape: tuple[int, ...]) -> Fit:
+        """How an array of this shape feeds the input."""
+        if not shape and not self.dims:
+            return Fit.SCALAR
+        if self.dims is None or (self.dims and shape and _fits(shape[1:], self.dims[1:])):
+            return Fit.ROWS
+        if shape and _fits(shape[1:], self.dims):
+            return Fit.STACKED
+        if self.dims and _fits(shape, self.dims[1:]):
+            return Fit.SINGLE
+        raise DataError(f"Input {self.name!r} takes {self.shown}, but the data is {list(shape)}.{self._hint(shape)}")
+
+    def convert(self, array: np.ndarray, first: int) -> np.ndarray:
+        """A copy in the input's type. `first` numbers the array's first sample, for messages."""
+        if self.dtype.kind == "O":
+            return array.astype(object)
+        if array.dtype.kind not in "biufV":
+            raise DataError(
+                f"Input {self.name!r} takes {self.dtype} numbers, but the data holds {array.dtype} values. "
+                "Convert them, or pass preprocess=."
+            )
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = array.astype(self.dtype, order="C")
+        if self.dtype.kind in "biu":
+            if array.dtype != self.dtype and (bad := converted != array).any():
+                raise DataError(
+                    f"Input {self.name!r} takes {self.dtype}, but sample {_sample(bad, first)} holds {array[bad][0]}, "
+                    "which that type can't hold. Pass the integers that the model expects."
+                )
+        # Minus infinity is let through, since additive masks are made of it.
+        elif converted.size and not converted.max() < np.inf:
+            bad = ~(converted < np.inf)
+            found = "NaN" if np.isnan(converted[bad][0]) else f"a value that is infinite in {self.dtype}"
+            raise DataError(
+                f"Sample {_sample(bad, first)} of the data for input {self.name!r} holds {found}, so no range can be "
+                "measured. Drop or repair such samples."
+            )
+        return converted
+
+    def _hint(self, shape: tuple[int, ...]) -> str:
+        wanted, rank = (self.dims or ())[1:], len(shape)
+        if rank >= 3:
+            layouts = {"last": (0, rank - 1, *range(1, rank - 1)), "first": (0, *range(2, rank), 1)}
+            for layout, order in layouts.items():
+                if _fits(tuple(shape[axis] for axis in order[1:]), wanted):
+                    return f" It looks channels-{layout}: pass data.transpose{order}."
+        for axis in range(1, rank + 1):
+            if _fits((*shape[1:axis], 1, *shape[axis:]), wanted):
+                return f" It lacks an axis of size 1: pass numpy.expand_dims(data, {axis})."
+        return " Give samples of that shape along axis 0."
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(dim in (None, size) for size, dim in zip(shape, wanted, strict=True))
+
+
+def _sample(bad: np.ndarray, first: int) -> int:
+    return first + int(np.argwhere(np.atleast_1d(bad))[0, 0])

@@ -1,0 +1,75 @@
+"""The one streaming pass over the data that makes `Stats`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from workbench import jobs
+from workbench.data.dataset import Batch, Dataset
+from workbench.errors import DataError
+from workbench.graph import nodes, tensors
+from workbench.graph.model import Model
+from workbench.quant.stats import Observer, Stats
+from workbench.runtime.batching import batch_size
+from workbench.runtime.session import DEFAULT_RUNTIME, Runtime, Session
+
+
+class Probe:
+    """The float model with its activations exposed."""
+
+    def __init__(self, model: Model, runtime: Runtime = DEFAULT_RUNTIME) -> None:
+        self.model = model
+        self._axes = tensors.channel_axes(model)
+        self._stand_ins = _stand_ins(model)
+        self._watched = [name for name in self._axes if name not in self._stand_ins]
+        fed, self._outputs = ([nodes.name_of(v) for v in side] for side in (model.inputs, model.outputs))
+        computed = [name for name in self._watched if name not in fed]
+        self.session = Session(model, runtime, outputs=[*computed, *self._outputs])
+
+    def observe(self, batches: Iterable[Batch]) -> Stats:
+        observers = {name: Observer(self._axes[name]) for name in self._watched}
+        samples = 0
+        for batch in batches:
+            arrays = {**batch.feed, **self.session.run(batch.feed)}
+            for name in self._outputs:
+                if name in observers and np.isnan(arrays[name]).any():
+                    raise DataError(
+                        f"The float model's output {name!r} is NaN on sample {samples}"
+                        f"{f' to {samples + batch.count - 1}' if batch.count > 1 else ''} of the data. "
+                        "Check the data for infinities and its preprocessing, and the model's weights."
+                    )
+            for name, observer in observers.items():
+                observer.see(arrays[name], batch.count + batch.filler)
+            samples += batch.count
+            del arrays
+        found = {name: observer.result() for name, observer in observers.items()}
+        found |= {name: found[stand_in] for name, stand_in in self._stand_ins.items()}
+        return Stats(self.model.fingerprint, samples, found)
+
+
+def calibrate(model: Model, data: Dataset, runtime: Runtime = DEFAULT_RUNTIME) -> Stats:
+    probe = Probe(model, runtime)
+    batches = data.batches(batch_size(model, data, probe.session.run))
+    return probe.observe(jobs.progress(batches, "Calibrating", data.count, lambda batch: batch.count))
+
+
+def _stand_ins(model: Model) -> dict[str, str]:
+    """Tensors that need no watching, each with the one whose statistics serve for it.
+
+    What only a Relu reads needs no more range than the Relu's result, and leaving it hidden lets the runtime fuse the
+    two. The same holds for a dense layer's product, which no quantizer sees before the bias is added.
+    """
+    stand_ins: dict[str, str] = {}
+    for layer in reversed(model.layers.values()):
+        if layer.node.graph is not model.graph or not tensors.is_real(layer.output):
+            continue
+        reader = nodes.only_consumer(layer.output)
+        if reader is not None and nodes.op_of(reader) == "Relu" and tensors.is_real(reader.outputs[0]):
+            result = nodes.name_of(reader.outputs[0])
+            stand_ins[nodes.name_of(layer.output)] = stand_ins.get(result, result)
+        if layer.bias_add is not None:
+            result = nodes.name_of(layer.output)
+            stand_ins[nodes.name_of(layer.node.outputs[0])] = stand_ins.get(result, result)
+    return stand_ins
