@@ -64,7 +64,7 @@ def hard_graph(name: str) -> HardGraph:
 
 @dataclass(frozen=True)
 class RealModel:
-    """A float ONNX model with a dynamic batch. Samples are an array, or a dict for several inputs, read on first use."""
+    """A float ONNX model with a dynamic batch. Samples are read on first use: an array, or a dict by input."""
 
     name: str
     path: Path
