@@ -1,0 +1,29 @@
+"""`.tflite` files → Model, with no TensorFlow."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from workbench.errors import ModelError
+from workbench.files import PathLike
+from workbench.frontends.from_onnx import InputShapes, adopt
+from workbench.graph.model import Model
+
+
+def load_tflite(source: PathLike | bytes, input_shapes: InputShapes | None = None, name: str = "model") -> Model:
+    """An integer file becomes a Q/DQ model with the same scales and zero points; any other file a float model.
+
+    Inputs and outputs keep the file's names and layout, and hold real numbers where the file's are quantized.
+    """
+    from workbench.frontends.tflite import convert, flatbuffer
+
+    if isinstance(source, bytes):
+        content, what = source, "The byte string"
+    else:
+        path = Path(source)
+        name, what = path.stem, str(path)
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"Can't read the model {path}: {error.strerror}.") from error
+    return adopt(convert.convert(flatbuffer.parse(content, what), what), name, input_shapes)
