@@ -152,7 +152,9 @@ class Builder:
         if data.dtype == np.int64:  # the bias of a 16x8 layer, a type that DequantizeLinear lacks
             return self.constant(grid.dequantize(data), np.float32)
         parameters, attributes = self._parameters(grid)
-        return self.emit("DequantizeLinear", self.constant(data, data.dtype), *parameters, **attributes)
+        value = self.emit("DequantizeLinear", self.constant(data, data.dtype), *parameters, **attributes)
+        value.type = ir.TensorType(ir.DataType.FLOAT)  # naming looks for float weights before types are inferred
+        return value
 
     def _parameters(self, grid: Grid) -> tuple[list[ir.Value], dict[str, int]]:
         values = [self.constant(array, array.dtype) for array in (grid.scale, grid.zero_point)]

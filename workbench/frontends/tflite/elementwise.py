@@ -107,9 +107,6 @@ FORMULAS: dict[str, Formula] = {
     "CAST": _cast,
     "SELECT": _select,
     "ZEROS_LIKE": _zeros_like,
-    # Every value already stands for real numbers, and each output is rounded onto its own grid.
-    "QUANTIZE": lambda b, op, x: x,
-    "DEQUANTIZE": lambda b, op, x: x if op.inputs[0].grid else b.cast(x, op.outputs[0]),
 }
 
 
@@ -118,4 +115,15 @@ def _convert(formula: Formula, b: Builder, op: Operator) -> Held:
     return Held(formula(b, op, *values), first)
 
 
-CONVERTERS: dict[str, Converter] = {kind: partial(_convert, formula) for kind, formula in FORMULAS.items()}
+def _change_of_type(b: Builder, op: Operator) -> Held:
+    """Every value already stands for real numbers, and each output is rounded onto its own grid afterwards."""
+    source, result = op.inputs[0], op.outputs[0]
+    x = b.read(source, b.is_first(source))
+    return Held(x if source.real_dtype == result.real_dtype else b.cast(x, result), b.is_first(source))
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{kind: partial(_convert, formula) for kind, formula in FORMULAS.items()},
+    "QUANTIZE": _change_of_type,
+    "DEQUANTIZE": _change_of_type,
+}

@@ -26,7 +26,9 @@ _SIGNS_OF_TENSORFLOW = re.compile(
 )
 # Keras 3 opens each scope twice, so TensorFlow renames it: `conv` to `conv_1`, and `conv_1` to `conv_1_2`.
 _KERAS_3_SUFFIX = re.compile(r"((?<=_1)_2|_1)$")
-_OP_SCOPES = re.compile(r"Tensordot|BiasAdd|batchnorm|moments|einsum|resize|(separable_)?(convolution|conv[12]d)|\w+Op")
+_OP_SCOPES = re.compile(
+    r"Tensordot|BiasAdd|batchnorm|moments|einsum[_\d]*|resize|\w+Pool1d|(separable_)?(convolution|conv[12]d)|\w+Op"
+)
 
 
 @dataclass(frozen=True)
