@@ -8,9 +8,6 @@ from tests.frontends.tflite.litert import assert_matches_litert, inner_transpose
 from workbench.errors import ModelError
 from workbench.frontends.tflite import load_tflite
 
-# These share one slow fixture, which each worker would otherwise make for itself.
-pytestmark = pytest.mark.xdist_group("tflite-converter")
-
 FLOAT_FORMS = ["float", "fp16", "sparse", "hybrid"]
 INTEGER_FORMS = ["int8", "uint8", "float_ends", "16x8"]
 

@@ -1,0 +1,22 @@
+# In a clone: micromamba create -f environment.yml && micromamba activate quant-workbench
+name: quant-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - anywidget>=0.11
+  - ipywidgets>=8.1
+  - jupyterlab>=4.4
+  - networkx
+  - nodejs>=20.19
+  - numpy>=2
+  - pandas>=2.2
+  - pillow
+  - pip
+  - plotly>=7
+  - scipy
+  - tqdm
+  # pip adds ONNX, LiteRT and Vela, which conda-forge lacks or has only in older versions.
+  - pip:
+      - .
