@@ -6,9 +6,26 @@ from collections.abc import Callable, Iterable
 
 from workbench.errors import RecipeError, did_you_mean
 from workbench.graph.model import Model
-from workbench.passes import affine, cleanup, constants, dense, inline, opset, precision
+from workbench.passes import (
+    affine,
+    cleanup,
+    constants,
+    dense,
+    inline,
+    opset,
+    padding,
+    precision,
+    recognise,
+    reshapes,
+    transposes,
+)
+from workbench.passes.custom import UserPass, as_pass
 from workbench.passes.engine import Pass, Rewriter, Trace, run_passes
+from workbench.passes.kernels import GROUP_KERNELS, FusionTable, group_kernels
+from workbench.passes.verify import Verifier
 from workbench.runtime.session import DEFAULT_RUNTIME, Feed, Runtime
+
+Names = Iterable[str] | str
 
 
 def _own(*rewrites: Callable[[Rewriter], None]) -> tuple[Pass, ...]:
@@ -23,6 +40,13 @@ PASSES = (
         cleanup.remove_dead_code,
         constants.fold_constants,
         cleanup.remove_identities,
+        recognise.recognise_gelu,
+        recognise.recognise_layer_norm,
+        recognise.recognise_hard_swish,
+        transposes.remove_transposes,
+        reshapes.remove_reshapes,
+        padding.fold_pad,
+        padding.trim_padding,
         affine.fold_batch_norm,
         affine.fold_scale_and_shift,
         dense.fuse_dense,
@@ -33,32 +57,50 @@ PASSES = (
 def prepare(
     model: Model,
     *,
-    only: Iterable[str] | str | None = None,
-    skip: Iterable[str] | str = (),
-    extra: Iterable[Pass] = (),
+    only: Names | None = None,
+    skip: Names = (),
+    extra: Iterable[UserPass] | UserPass = (),
+    target: FusionTable | None = None,
     verify: bool = False,
     feeds: Iterable[Feed] | None = None,
     runtime: Runtime = DEFAULT_RUNTIME,
 ) -> Trace:
-    """Rewrite a model into the form that is quantized."""
-    return run_passes(model, select(only, skip, extra))
+    """Rewrite a model into the form that is quantized.
+
+    Args:
+        only: The built-in passes to run, besides the required ones. They keep their default order.
+        extra: The user's own passes, which run after the built-in rewrites.
+        target: If given, the last step marks the kernels that it fuses.
+        verify: Compare the outputs before and after each pass, on the first few `feeds` or else on random inputs.
+    """
+    compare = Verifier(feeds, runtime).compare if verify else None
+    return run_passes(model, select(only, skip, extra, target), compare)
 
 
 def select(
-    only: Iterable[str] | str | None = None, skip: Iterable[str] | str = (), extra: Iterable[Pass] = ()
+    only: Names | None = None,
+    skip: Names = (),
+    extra: Iterable[UserPass] | UserPass = (),
+    target: FusionTable | None = None,
 ) -> list[Pass]:
     """The passes to run. Raises RecipeError for an unknown name, or if a required pass is skipped."""
-    passes = [*PASSES, *extra]
-    names = [each.name for each in passes]
-    chosen, skipped = (
-        [given] if isinstance(given, str) else list(given) for given in (names if only is None else only, skip)
-    )
-    for name in (*chosen, *skipped):
-        if name not in names:
-            raise RecipeError(
-                f"There is no pass {name!r}.{did_you_mean(str(name), names)} The passes are: {', '.join(names)}."
-            )
+    added = [
+        as_pass(each) for each in (extra if isinstance(extra, Iterable) and not isinstance(extra, str) else [extra])
+    ]
+    names = [*(each.name for each in (*PASSES, *added)), GROUP_KERNELS]
+    chosen, skipped = _checked(names if only is None else only, names), _checked(skip, names)
     for each in REQUIRED:
         if each.name in skipped:
             raise RecipeError(f"The pass {each.name!r} can't be turned off: later passes and the quantizer rely on it.")
-    return [each for each in passes if each in REQUIRED or (each.name in chosen and each.name not in skipped)]
+    chosen += [each.name for each in (*REQUIRED, *added)]
+    passes = [*PASSES, *added, *([] if target is None else [group_kernels(target)])]
+    return [each for each in passes if each.name in chosen and each.name not in skipped]
+
+
+def _checked(given: Names, known: list[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(str(name), known)
+            raise RecipeError(f"There is no pass {name!r}.{hint} The passes are: {', '.join(known)}.")
+    return names

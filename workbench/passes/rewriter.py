@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.graph import nodes
+from workbench.graph.names import scopes
 from workbench.graph.node_shapes import infer_node
 
 
@@ -32,14 +35,19 @@ class Rewriter:
         self.model = model
         self.rewrites: list[Note] = []
         self.refusals: list[Note] = []
+        self._first_names = [nodes.name_of(node) for node in model.graph.all_nodes()]
 
     @cached_property
     def _node_names(self) -> nodes.NameBook:
-        return nodes.NameBook(node.name for node in self.model.graph.all_nodes())
+        return nodes.NameBook(self._first_names)
 
     @cached_property
     def _value_names(self) -> nodes.NameBook:
         return nodes.NameBook(value.name for value in nodes.all_values(self.model))
+
+    @cached_property
+    def _scope_sizes(self) -> Counter[str]:
+        return Counter(scope for name in self._first_names for scope in scopes(name))
 
     def nodes(self, *ops: str) -> Iterator[ir.Node]:
         """The nodes of these op types (or all), subgraphs included, skipping any that were removed meanwhile."""
@@ -58,6 +66,13 @@ class Rewriter:
 
     def value_name(self, wanted: str) -> str:
         return self._value_names.claim(wanted)
+
+    def scope_of(self, parts: Sequence[ir.Node]) -> str | None:
+        """The innermost scope that holds just these nodes: the author's name for what they make up together."""
+        shared = os.path.commonprefix([list(scopes(nodes.name_of(node))) for node in parts])
+        if not shared or self._scope_sizes[shared[-1]] != len(parts):
+            return None
+        return self.node_name(shared[-1])
 
     def constant(self, array: np.ndarray | ir.TensorProtocol, name: str) -> ir.Value:
         """A new initializer of the main graph."""
@@ -79,6 +94,15 @@ class Rewriter:
         before.prepend(node)
         return node
 
+    def insert_after(self, value: ir.Value, op: str, name: str, attributes: Mapping[str, Any] | None = None) -> ir.Node:
+        """A new node that reads `value`, placed where every reader of `value` could read it."""
+        node, producer = self._create(op, [value], name, attributes), value.producer()
+        if producer is not None:
+            producer.append(node)
+        elif value.graph is not None:
+            value.graph[0].prepend(node)
+        return node
+
     def append(
         self,
         node: ir.Node,
@@ -93,8 +117,7 @@ class Rewriter:
         node.append(new)
         result = new.outputs[0]
         result.type, result.shape = old.type, old.shape
-        self.replace(old, result)
-        new.replace_input_with(0, old)
+        self.replace(old, result, [use for use in old.uses() if use.node is not new])
         return new
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
@@ -127,9 +150,9 @@ class Rewriter:
         inside = producer is not None and producer.graph is old.graph and not new.is_graph_output()
         return inside or not old.is_graph_output()
 
-    def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let everyone who reads the node output `old` read `new`. Graph outputs keep their names."""
-        for user, index in old.uses():
+    def replace(self, old: ir.Value, new: ir.Value, uses: Iterable[tuple[ir.Node, int]] | None = None) -> None:
+        """Let all (or these) readers of the node output `old` read `new`. Graph outputs move too, under their names."""
+        for user, index in old.uses() if uses is None else uses:
             user.replace_input_with(index, new)
         if not old.is_graph_output():
             return
@@ -139,7 +162,6 @@ class Rewriter:
             copy = self._create("Identity", [new], f"{producer.name}.output", None)
             graph.append(copy)
             new = copy.outputs[0]
-        self._value_names.claim(nodes.name_of(new))
         old.name, new.name = new.name, old.name
         new.type = old.type or new.type
         new.shape = new.shape if old.shape is None else old.shape

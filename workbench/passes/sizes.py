@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -55,8 +55,12 @@ class Sizes:
         x, entries = node.inputs[0], self._known.get(node.inputs[1])
         if x is None or entries is None or (attribute(node, "allowzero", 0) and 0 in entries.tolist()):
             return None
+        return self.target(x, entries.tolist())
+
+    def target(self, x: ir.Value, wanted: Sequence[Hashable]) -> np.ndarray | None:
+        """The constant operand with which a Reshape of `x` gives these sizes, if there is one."""
         have = dict(enumerate(self.of(x)))
-        target = [0 if isinstance(size, str) and have.get(axis) == size else size for axis, size in enumerate(entries)]
+        target = [0 if isinstance(size, str) and have.get(axis) == size else size for axis, size in enumerate(wanted)]
         unknown = [size for size in target if isinstance(size, str)]
         # -1 can't be resolved beside a size that may be zero.
         if len(unknown) > 1 or (unknown and (-1 in target or 0 in target)):

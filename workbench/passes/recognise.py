@@ -1,0 +1,171 @@
+"""Recognising GELU, LayerNorm and HardSwish where an exporter has spelt them out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.graph.nodes import attribute, constant, dims, is_constant, op_of
+from workbench.passes import axes, qdq
+from workbench.passes.algebra import ARITHMETIC, Algebra, Polynomial, ancestors, matches
+from workbench.passes.rewriter import Rewriter
+
+_ROOT = math.sqrt(2 / math.pi)
+_GELU_ARGUMENTS = {"Erf": {"x": math.sqrt(0.5)}, "Tanh": {"x": _ROOT, "xxx": 0.044715 * _ROOT}}
+_PRECISION = 2e-4
+"""√2 in float16, or typed with four digits, is this far off. It moves a GELU by less than 2e-5 of its input."""
+_MEANS = ("ReduceMean", "GlobalAveragePool")
+_PARTS = (*ARITHMETIC, *_MEANS, "Erf", "Tanh", "Sqrt", "Clip", "HardSigmoid")
+
+
+def recognise_gelu(rewriter: Rewriter) -> None:
+    """`x / 2 * (1 + Erf(x / √2))` → `Gelu(x)`, and the same for the form with Tanh, in any arrangement."""
+    for anchor in rewriter.nodes(*_GELU_ARGUMENTS):
+        candidates = list(_gelu_candidates(anchor))
+        if exact := next(((x, last) for x, last, is_exact in candidates if is_exact), None):
+            _fuse(rewriter, exact[1], "Gelu", [exact[0]], {"approximate": "tanh"} if op_of(anchor) == "Tanh" else {})
+        elif candidates:
+            rewriter.refuse(anchor, "it has the form of a GELU, but other constants")
+
+
+def _gelu_candidates(anchor: ir.Node) -> Iterator[tuple[ir.Value, ir.Node, bool]]:
+    """Each input and last node of something with a GELU's form, and whether it has a GELU's constants too."""
+    argument = _GELU_ARGUMENTS[op_of(anchor)]
+    for x in ancestors(anchor.inputs[0])[1:]:
+        algebra = Algebra({x: "x", anchor.outputs[0]: "t"})
+        if (inner := algebra.of(anchor.inputs[0])) is None or set(inner) != set(argument):
+            continue
+        sign = np.sign(inner["x"])  # both functions are odd, and TensorFlow writes 1 - erf(-x)
+        is_exact = matches(inner, {term: sign * factor for term, factor in argument.items()}, _PRECISION)
+        for last, outer in algebra.after(anchor.outputs[0]):
+            if set(outer) == {"x", "tx"}:
+                yield x, last, is_exact and matches(outer, {"x": 0.5, "tx": sign * 0.5})
+
+
+def recognise_layer_norm(rewriter: Rewriter) -> None:
+    """`(x - mean) / Sqrt(variance + ε) * γ + β` → `LayerNormalization(x, γ, β)`, in any arrangement.
+
+    Holds when the mean and variance are over the last axes, and γ and β vary along those alone.
+    """
+    for root in rewriter.nodes("Sqrt"):
+        if (found := _moments(root)) is None:
+            continue
+        x, mean, epsilon = found
+        shape, reduced = dims(x) or (), _mean_axes(mean)
+        if reduced != list(range(len(shape) - len(reduced), len(shape))):
+            rewriter.refuse(root, f"it normalises the axes {reduced}, and LayerNormalization takes only the last ones")
+            continue
+        sizes = tuple(size for size in shape[reduced[0] :] if size is not None)
+        if len(sizes) != len(reduced):
+            rewriter.refuse(root, "the size of the axes that it normalises is dynamic")
+            continue
+        algebra = Algebra({x: "x", mean.outputs[0]: "m", root.outputs[0]: "s"})
+        ends = [(node, terms) for node, terms in algebra.after(root.outputs[0]) if _is_norm(terms, sizes)]
+        # The farthest that every use passes through takes in γ and β.
+        while len(ends) > 1 and not _is_only_path(ends[-2][0], ends[-1][0]):
+            ends.pop()
+        if not ends:
+            continue
+        last, terms = ends[-1]
+        operands = [x]
+        for role, term in (("scale", "Sx"), ("bias", "")):
+            if term in terms and x.dtype is not None:
+                array = np.broadcast_to(terms[term], (*[1] * reduced[0], *sizes)).reshape(sizes)
+                operands.append(rewriter.constant(array.astype(x.dtype.numpy()), f"{last.name}.{role}"))
+        _fuse(rewriter, last, "LayerNormalization", operands, {"axis": -len(sizes), "epsilon": epsilon})
+
+
+def _moments(root: ir.Node) -> tuple[ir.Value, ir.Node, float] | None:
+    """`x`, the node of its mean and ε, if `root` is `Sqrt(variance(x) + ε)`."""
+    add = qdq.producer(root.inputs[0], "Add")
+    if add is None:
+        return None
+    first = int(is_constant(add.inputs[0]))
+    variance, epsilon = qdq.producer(add.inputs[first], *_MEANS), constant(add.inputs[1 - first])
+    if variance is None or epsilon is None or epsilon.size != 1 or not _mean_axes(variance):
+        return None
+    for value in ancestors(variance.inputs[0]):
+        mean = qdq.producer(value, *_MEANS)
+        if mean is None or (x := mean.inputs[0]) is None or _mean_axes(mean) != _mean_axes(variance):
+            continue
+        if matches(Algebra({x: "x", value: "m"}).of(variance.inputs[0]), {"xx": 1, "mx": -2, "mm": 1}):
+            return x, mean, float(epsilon.item())
+    return None
+
+
+def _mean_axes(mean: ir.Node) -> list[int]:
+    """The axes of a mean that keeps them. tf2onnx writes a pool where they are all but the first two."""
+    if op_of(mean) == "GlobalAveragePool":
+        return list(range(2, len(dims(mean.inputs[0]) or ())))
+    return (attribute(mean, "keepdims", 1) and axes.reduced_axes(mean)) or []
+
+
+def _is_norm(terms: Polynomial, sizes: tuple[int, ...]) -> bool:
+    if set(terms) - {""} != {"Sx", "Sm"} or not matches({"": terms["Sx"]}, {"": -terms["Sm"]}):
+        return False
+    padded = [(1,) * len(sizes) + np.shape(coefficient) for coefficient in terms.values()]
+    return all(
+        math.prod(shape[: -len(sizes)]) == 1
+        and all(a in (1, b) for a, b in zip(shape[::-1], sizes[::-1], strict=False))
+        for shape in padded
+    )
+
+
+def _is_only_path(earlier: ir.Node, later: ir.Node) -> bool:
+    return earlier.outputs[0].consumers() == (later,) and not earlier.outputs[0].is_graph_output()
+
+
+def recognise_hard_swish(rewriter: Rewriter) -> None:
+    """`x * Clip(x + 3, 0, 6) / 6` and `x * HardSigmoid(x)` → `HardSwish(x)`."""
+    for gate in rewriter.nodes("Clip", "HardSigmoid"):
+        shift = qdq.producer(gate.inputs[0], "Add")
+        if op_of(gate) == "Clip" and not (shift and any(map(is_constant, shift.inputs))):
+            continue
+        users = [node for node in gate.outputs[0].consumers() if op_of(node) in ("Mul", "Div")]
+        users += [node for user in users for node in user.outputs[0].consumers() if op_of(node) in ("Mul", "Div")]
+        if not users:
+            continue
+        from workbench.passes.hard_swish import match_hard_swish  # onnxscript is slow to import
+
+        found = [(last, x) for last in users if (x := match_hard_swish(rewriter.model, last)) is not None]
+        for last, x in found[:1]:
+            if isinstance(x, str):
+                rewriter.refuse(gate, x)
+            else:
+                _fuse(rewriter, last, "HardSwish", [x], {})
+
+
+def _fuse(rewriter: Rewriter, last: ir.Node, op: str, inputs: Sequence[ir.Value], attributes: dict[str, Any]) -> None:
+    """Put one op in the place of the nodes that lead from `inputs[0]` to `last`."""
+    parts = [last]
+    for part in parts:
+        earlier = [qdq.producer(value, *_PARTS) for value in dict.fromkeys(part.inputs) if value is not inputs[0]]
+        parts += [node for node in earlier if node is not None and node not in parts]
+    if reason := _why_not_fusable(parts, inputs[0]):
+        rewriter.refuse(last, f"not fused into {op}: {reason}")
+        rewriter.prune(*inputs[1:])
+        return
+    fused = rewriter.insert(last, op, inputs, f"{last.name}.{op}", attributes)
+    fused.outputs[0].shape = last.outputs[0].shape or fused.outputs[0].shape
+    fused.metadata_props.update(last.metadata_props)
+    rewriter.bypass(last, fused.outputs[0])
+    fused.name = rewriter.scope_of(parts) or last.name
+    rewriter.alias(fused, *parts)
+    rewriter.rewrote(fused, f"{len(parts)} nodes → {op}")
+
+
+def _why_not_fusable(parts: list[ir.Node], x: ir.Value) -> str | None:
+    for value in (node.outputs[0] for node in parts[1:]):
+        if value.is_graph_output() or not set(parts).issuperset(value.consumers()):
+            return f"its inner value {value.name!r} is also used elsewhere"
+    shape = dims(x) or ()
+    for operand in (
+        dims(value) or () for node in parts if op_of(node) in ARITHMETIC for value in node.inputs if is_constant(value)
+    ):
+        if len(operand) > len(shape) or any(a not in (1, b) for a, b in zip(operand[::-1], shape[::-1], strict=False)):
+            return f"its constant of shape {list(operand)} may broadcast the input to a larger shape"
+    return None
