@@ -17,6 +17,7 @@ from workbench.errors import DataError, did_you_mean
 
 Preprocess = Callable[[Any], Any]
 LABELS = "labels"
+_EXAMPLE_ROWS = 2
 
 
 class Labelled(NamedTuple):
@@ -56,7 +57,7 @@ def open_data(source: Any, preprocess: Preprocess | None = None) -> Any:
 def peek(data: Any) -> tuple[Any, Any]:
     """The first batch of opened data, as arrays, and data that still has it."""
     if is_one_batch(data, inputs=len(data) if isinstance(data, tuple) else 1):
-        return to_arrays(data), data
+        return _first_rows(to_arrays(data, lazy=True)), data
     items = iter(data)
     first = list(itertools.islice(items, 1))
     if not first:
@@ -105,7 +106,9 @@ def stack(samples: Any) -> np.ndarray:
     try:
         return np.asarray(samples)
     except ValueError as error:
-        raise DataError("The samples differ in shape, so they make no array. Pass them as a list of batches.") from error
+        raise DataError(
+            "The samples differ in shape, so they make no array. Pass them as a list of batches."
+        ) from error
 
 
 def by_input(item: Any, names: Sequence[str]) -> tuple[dict[str, Any], Any]:
@@ -128,6 +131,14 @@ def by_input(item: Any, names: Sequence[str]) -> tuple[dict[str, Any], Any]:
             "Pass a dict by input name."
         )
     return dict(zip(names, parts, strict=False)), parts[-1] if len(parts) > len(names) else None
+
+
+def _first_rows(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {name: _first_rows(value) for name, value in item.items()}
+    if isinstance(item, tuple):
+        return tuple(map(_first_rows, item))
+    return item[:_EXAMPLE_ROWS] if item.shape else item
 
 
 def _is_nested(item: object) -> bool:

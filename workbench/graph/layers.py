@@ -89,7 +89,9 @@ class Layer:
     def parameters(self) -> int:
         """How many numbers the layer stores: its weights and bias, or else its float constants."""
         values = [self.weight, self.bias] if self.weight is not None else self.node.inputs
-        stored = [stored_source(v) for v in values if v is not None and (v.dtype is None or v.dtype.is_floating_point())]
+        stored = [
+            stored_source(v) for v in values if v is not None and (v.dtype is None or v.dtype.is_floating_point())
+        ]
         tensors = [ir.convenience.get_const_tensor(value) for value in stored if value is not None]
         return sum(math.prod(tensor.shape.numpy()) for tensor in tensors if tensor is not None)
 

@@ -100,8 +100,13 @@ class Model(Displayable):
         return self.ir.clone()
 
     def to_proto(self) -> onnx.ModelProto:
-        """A self-contained proto: external weights are read in."""
-        return ir.to_proto(self._self_contained())
+        """A self-contained proto: external weights are read in, and shapes that can be inferred again left out."""
+        proto = ir.to_proto(self._self_contained())
+        custom = {output for node in proto.graph.node if node.domain for output in node.output}
+        kept = [info for info in proto.graph.value_info if info.name in custom]
+        del proto.graph.value_info[:]
+        proto.graph.value_info.extend(kept)
+        return proto
 
     def save(self, path: files.PathLike) -> Path:
         """Write an ONNX file. Weights that one file can't hold go to `NAME.data` beside it."""

@@ -13,6 +13,8 @@ ALIASES = "workbench.aliases"
 """Node metadata: a JSON list of the layer's raw name and the names of what it absorbed."""
 SOURCE_CLASS = "workbench.class"
 """Node metadata: the framework class (`Conv2D`, `Linear`) of the layer that the node is the main op of."""
+LEFT_IN_FLOAT = "workbench.float"
+"""Node metadata in a Q/DQ model: why the layer computes in float, which Q/DQ on both sides of it can't show."""
 
 QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 

@@ -12,6 +12,11 @@ CHANNELS_FIRST_OPS = frozenset({
     "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "GlobalAveragePool", "GlobalMaxPool",
     "GroupNormalization", "InstanceNormalization", "LRN", "MaxPool", "SpaceToDepth",
 })  # fmt: skip
+MOVING_OPS = frozenset({
+    "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad", "Reshape", "Slice", "SpaceToDepth",
+    "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+})  # fmt: skip
+"""Ops whose outputs are values of their first input, rearranged or picked."""
 _MATRIX_OPS = ("Gemm", "MatMul")
 
 
@@ -37,7 +42,9 @@ def channel_axes(model: Model) -> dict[str, int]:
     for value in activations(model):
         producer = value.producer()
         ops = [*(op_of(use.node) for use in value.uses() if use.idx == 0), op_of(producer)]
-        axis = next((1 if op in CHANNELS_FIRST_OPS else -1 for op in ops if op in {*CHANNELS_FIRST_OPS, *_MATRIX_OPS}), None)
+        axis = next(
+            (1 if op in CHANNELS_FIRST_OPS else -1 for op in ops if op in {*CHANNELS_FIRST_OPS, *_MATRIX_OPS}), None
+        )
         if axis is None and producer is not None:
             axis = _inherited_axis(producer, value, axes)
         axes[name_of(value)] = -1 if axis is None else axis

@@ -43,8 +43,14 @@ class Percentile(Calibrator):
     percentile: float = 99.99
 
     def __post_init__(self) -> None:
-        if isinstance(self.percentile, bool) or not isinstance(self.percentile, Real) or not 50 < self.percentile <= 100:
-            raise RecipeError(f"Percentile takes a number above 50 and up to 100, such as 99.99, not {self.percentile!r}.")
+        if (
+            isinstance(self.percentile, bool)
+            or not isinstance(self.percentile, Real)
+            or not 50 < self.percentile <= 100
+        ):
+            raise RecipeError(
+                f"Percentile takes a number above 50 and up to 100, such as 99.99, not {self.percentile!r}."
+            )
         object.__setattr__(self, "percentile", float(self.percentile))
 
     def _clip(self, stats: TensorStats, scheme: Scheme, low: float, high: float) -> tuple[float, float]:
@@ -73,7 +79,10 @@ class MSE(Calibrator):
             highs = max(-low, high) * shares
             lows, steps = -highs, highs / (levels // 2)
         else:
-            lows, highs = (low * shares if low else np.zeros(1))[:, None], (high * shares if high else np.zeros(1))[None]
+            lows, highs = (
+                (low * shares if low else np.zeros(1))[:, None],
+                (high * shares if high else np.zeros(1))[None],
+            )
             steps = (highs - lows) / levels
 
         order = np.argsort(np.abs(values))

@@ -11,7 +11,18 @@ from workbench.quant.recipe import Case, Recipe
 
 __all__ = ["Case", "EfficientNet", "Inception", "ResNetV2", "Residual"]
 
-_AFTER_CONV = ("BatchNormalization", "Relu", "Clip", "LeakyRelu", "PRelu", "HardSwish", "Sigmoid", "Tanh", "Gelu", "Elu")
+_AFTER_CONV = (
+    "BatchNormalization",
+    "Relu",
+    "Clip",
+    "LeakyRelu",
+    "PRelu",
+    "HardSwish",
+    "Sigmoid",
+    "Tanh",
+    "Gelu",
+    "Elu",
+)
 
 
 class Residual(Case):

@@ -89,7 +89,11 @@ def _stored_entry(entry: Rule | Case) -> dict[str, Any]:
             )
         return {"action": "case", "case": type(entry).__name__}
     options = {name: value.given() if isinstance(value, Scheme) else value for name, value in entry.options().items()}
-    return {"action": "quantize" if entry.quantize else "skip", **({"names": entry.names} if entry.names else {}), **options}
+    return {
+        "action": "quantize" if entry.quantize else "skip",
+        **({"names": entry.names} if entry.names else {}),
+        **options,
+    }
 
 
 def _stored_choice(value: Any, kinds: Mapping[str, type]) -> dict[str, Any]:

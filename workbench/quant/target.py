@@ -25,6 +25,7 @@ class OpRule:
         fixed_output: By activation bits, the scale and zero point that the kernel dictates.
         max_bits: The widest activations that have a kernel. A layer that is asked for more stays at this.
         per_channel: Whether the kernel takes one weight scale per channel.
+        weights: What differs from the target's default weight scheme. A recipe can override it.
     """
 
     when: Literal["always", "between", "opt-in"] = "always"
@@ -35,6 +36,7 @@ class OpRule:
     fixed_output: Mapping[int, tuple[float, int]] = field(default_factory=dict)
     max_bits: int = 16
     per_channel: bool = True
+    weights: Scheme = Scheme()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

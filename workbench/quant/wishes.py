@@ -51,9 +51,13 @@ def resolve(model: Model, recipe: Recipe, target: Target) -> dict[str, Wish]:
             exact = set(rule.names) if isinstance(entry, Rule) else set()
             for layer in layers:
                 _check_inputs(rule, layer, where)
-                wish = replace(wishes[layer.name], rule=number, reason=reason if rule.quantize else f"skipped by {reason}")
+                wish = replace(
+                    wishes[layer.name], rule=number, reason=reason if rule.quantize else f"skipped by {reason}"
+                )
                 wishes[layer.name] = _applied(wish, rule, asked, layer.name in exact)
-            _check_schemes(rule, {(wishes[each.name].weights, wishes[each.name].activations) for each in layers}, target, where)
+            _check_schemes(
+                rule, {(wishes[each.name].weights, wishes[each.name].activations) for each in layers}, target, where
+            )
     return wishes
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from workbench.errors import RecipeError, did_you_mean
 from workbench.quant.target import Target
+from workbench.quant.targets import ethos_u, litert
 from workbench.quant.targets.onnxruntime import ONNXRUNTIME
 from workbench.quant.targets.tensorrt import TENSORRT
 
-TARGETS: dict[str, Target] = {target.name: target for target in (ONNXRUNTIME, TENSORRT)}
+TARGETS: dict[str, Target] = {
+    target.name: target for target in (ONNXRUNTIME, TENSORRT, *litert.TARGETS, *ethos_u.TARGETS)
+}
 
 
 def find_target(target: str | Target) -> Target:

@@ -1,13 +1,10 @@
 """ONNX Runtime's CPU provider: the Q/DQ patterns that it turns into integer kernels."""
 
+from workbench.graph.tensors import MOVING_OPS
 from workbench.quant.scheme import Scheme
 from workbench.quant.target import OpRule, Target
 
 _ACTIVATIONS = ("Relu", "Clip")
-_MOVES_DATA = (
-    "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split",
-    "Squeeze", "Tile", "Transpose", "Unsqueeze",
-)  # fmt: skip
 
 ONNXRUNTIME = Target(
     name="onnxruntime",
@@ -24,7 +21,7 @@ ONNXRUNTIME = Target(
         "Add": OpRule(when="between", inputs=None, fuses=_ACTIVATIONS),
         "Mul": OpRule(when="between", inputs=None, fuses=_ACTIVATIONS),
         "Concat": OpRule(when="between", inputs=None),
-        **dict.fromkeys(("AveragePool", "Resize", *_MOVES_DATA), OpRule(when="between", scale="shared")),
+        **dict.fromkeys(("AveragePool", "Resize", *MOVING_OPS), OpRule(when="between", scale="shared")),
         # A mean over a whole image spans a small part of its input's range, so it gets its own scale.
         **dict.fromkeys(("GlobalAveragePool", "WholeAveragePool"), OpRule(when="between")),
         **dict.fromkeys(("LeakyRelu", "Sigmoid", *_ACTIVATIONS), OpRule(when="between")),

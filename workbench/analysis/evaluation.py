@@ -1,0 +1,156 @@
+"""Comparing a quantized model's outputs with the float model's, and with labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import jobs
+from workbench.data.dataset import Batch, Dataset, joined_labels
+from workbench.display import Displayable
+from workbench.errors import DataError
+from workbench.runtime.batching import Outputs, Run, joined
+from workbench.runtime.compare import Sqnr
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Metric = Callable[[Any, Any], float]
+"""From a model's outputs, as `run()` gives them, and the labels, to a score."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Displayable):
+    """How a quantized model did.
+
+    Args:
+        float_score: The float model's top-1 accuracy or metric, and so for `score`. None without labels or a metric.
+        agreement: The share of answers of the first output with the same top class as the float model's.
+        output_sqnr_db: The centred SQNR of each output.
+    """
+
+    samples: int
+    float_score: float | None
+    score: float | None
+    agreement: float
+    output_sqnr_db: Mapping[str, float]
+    _layer_errors: Callable[[], pd.DataFrame] = field(kw_only=True)
+
+    @property
+    def sqnr_db(self) -> float:
+        """The centred SQNR of the worst output."""
+        return min(self.output_sqnr_db.values())
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """By layer, on the first samples: `local_sqnr_db` given exact inputs, and `accumulated_sqnr_db` in place."""
+        return self._layer_errors()
+
+    def __repr__(self) -> str:
+        scores = "" if self.score is None else f"score {self.score:.4f} (float {self.float_score:.4f}), "
+        figures = f"agreement {self.agreement:.1%}, SQNR {self.sqnr_db:.1f} dB"
+        return f"<Evaluation on {self.samples} samples: {scores}{figures}>"
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What a model gave for a dataset, batch by batch."""
+
+    outputs: Outputs
+    counts: Sequence[int]
+    labels: np.ndarray | None
+
+
+def answer(runs: Sequence[Run], data: Dataset, size: int | None) -> list[Answers]:
+    """Run several models in one pass over the data."""
+    outputs: list[Outputs] = [{} for _ in runs]
+    seen = []
+    for batch in jobs.progress(data.batches(size), "Evaluating", data.count, lambda batch: batch.count):
+        for run, gathered in zip(runs, outputs, strict=True):
+            for name, array in run(batch.feed).items():
+                gathered.setdefault(name, []).append(batch.trim(array))
+        seen.append(Batch({}, batch.count, batch.labels))
+    return [Answers(each, [batch.count for batch in seen], joined_labels(seen)) for each in outputs]
+
+
+def compare(
+    reference: Answers, quantized: Answers, metric: Metric | None, layer_errors: Callable[[], pd.DataFrame]
+) -> Evaluation:
+    sqnr = {name: gathered.centred for name, gathered in output_errors(reference, quantized).items()}
+    wanted, got = (top_classes(answers) for answers in (reference, quantized))
+    agreement = float(np.mean(wanted == got)) if wanted.shape == got.shape and wanted.size else 0.0
+    float_score, score = (_score(answers, metric) for answers in (reference, quantized))
+    return Evaluation(sum(reference.counts), float_score, score, agreement, sqnr, _layer_errors=layer_errors)
+
+
+def output_errors(reference: Answers, quantized: Answers) -> dict[str, Sqnr]:
+    """By output. Integer outputs, such as class indices, count only if there are no real ones."""
+    numeric = {name: parts for name, parts in reference.outputs.items() if _kind(parts[0]) in "fbiu"}
+    real = {name: parts for name, parts in numeric.items() if _kind(parts[0]) == "f"}
+    if not numeric:
+        raise DataError("None of the model's outputs is a tensor of numbers, so there is nothing to compare.")
+    errors = {name: Sqnr() for name in real or numeric}
+    for name, gathered in errors.items():
+        for wanted, got, count in zip(numeric[name], quantized.outputs[name], reference.counts, strict=True):
+            gathered.add(wanted, got, count)
+    return errors
+
+
+def badly_off(reference: Answers, quantized: Answers) -> str | None:
+    """Which output is far from float, and how far; None if none is."""
+    for name, error in output_errors(reference, quantized).items():
+        # A result can be near its reference and still say nothing, if both hardly leave their mean.
+        if error.plain < 10 or (error.centred < 1 and error.plain < 30 and sum(reference.counts) >= 4):
+            return f"output {name!r} has an SQNR of {error.centred:.1f} dB on {sum(reference.counts)} samples"
+    return None
+
+
+def has_class_labels(answers: Answers) -> bool:
+    try:
+        return _score(answers, None) is not None
+    except DataError:
+        return False
+
+
+def top_classes(answers: Answers) -> np.ndarray:
+    """The class of each answer in the first output, flattened."""
+    parts = next(parts for parts in answers.outputs.values() if _kind(parts[0]) in "fbiu")
+    if parts[0].dtype.kind != "f":
+        return np.concatenate([part.ravel() for part in parts])
+    parts = [np.atleast_1d(part) for part in parts]
+    axis = 1 if parts[0].ndim >= 4 and parts[0].shape[1:-1] != (1,) * (parts[0].ndim - 2) else -1
+    if parts[0].shape[axis] > 1 and parts[0].shape != (answers.counts[0],):
+        return np.concatenate([part.argmax(axis).ravel() for part in parts])
+    # One number per answer is a probability or a logit of class 1.
+    values = np.concatenate([part.ravel() for part in parts])
+    return (values > (0.5 if values.min(initial=0) >= 0 and values.max(initial=0) <= 1 else 0)).astype(np.int64)
+
+
+def class_labels(labels: np.ndarray, answers: int) -> np.ndarray:
+    """Labels as one class index per answer, from indices or one-hot rows."""
+    if labels.size != answers and labels.ndim > 1 and labels.size // labels.shape[-1] == answers:
+        if np.allclose(labels.sum(-1), 1, atol=1e-3):
+            labels = labels.argmax(-1)
+    if labels.size != answers or labels.dtype.kind not in "fbiu" or np.any(labels != np.round(labels.astype(float))):
+        raise DataError(
+            f"The labels ({labels.dtype}, shape {list(labels.shape)}) are not one class index for each of the model's "
+            f"{answers} answers. Pass class indices, or metric=lambda outputs, labels: ... to score them your way."
+        )
+    return labels.ravel()
+
+
+def _score(answers: Answers, metric: Metric | None) -> float | None:
+    if metric is not None:
+        return float(metric(joined(answers.outputs), answers.labels))
+    if answers.labels is None:
+        return None
+    classes = top_classes(answers)
+    return float(np.mean(classes == class_labels(answers.labels, classes.size)))
+
+
+def _kind(output: object) -> str:
+    return output.dtype.kind if isinstance(output, np.ndarray) else "O"

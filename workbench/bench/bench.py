@@ -1,0 +1,208 @@
+"""`Bench`: the one stateful object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench import files
+from workbench.analysis.evaluation import Evaluation, Metric
+from workbench.bench.experiment import Experiment
+from workbench.data.dataset import Dataset
+from workbench.display import Displayable
+from workbench.graph.model import Model
+from workbench.quant.plan import Plan
+from workbench.quant.quantized import Quantized
+from workbench.quant.recipe import Recipe
+from workbench.quant.rules import find_layers, flatten_names
+from workbench.quant.stats import Stats
+from workbench.quant.target import Target
+from workbench.quant.targets import find_target
+from workbench.runtime.session import Runtime
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.npu import Compiled
+    from workbench.passes.engine import Pass, Trace
+
+_KEPT_EXPERIMENTS = 4
+
+
+class Bench(Displayable):
+    """A model, its data, and the current recipe with its history. `wb.load` makes one.
+
+    As a cell's last line it shows the interactive workbench. Setting `recipe`, `target` or `selection` is the same as
+    a click: open views follow. A recipe or target that does not fit is refused, and nothing changes.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._recent = [experiment]
+        self._past: list[tuple[Recipe, Target]] = []
+        self._future: list[tuple[Recipe, Target]] = []
+        self._selection: list[str] = []
+        self._subscribers: list[Callable[[str], None]] = []
+
+    def snapshot(self) -> Experiment:
+        """The current recipe and target, frozen, with their results. Later clicks don't reach it."""
+        return self._recent[-1]
+
+    @property
+    def name(self) -> str:
+        return self.snapshot().name
+
+    @property
+    def source(self) -> Model:
+        """The model as it was loaded."""
+        return self.snapshot().source
+
+    @property
+    def model(self) -> Model:
+        """The float model after the passes: the one whose layers recipes name."""
+        return self.snapshot().model
+
+    @property
+    def samples(self) -> Dataset | None:
+        """The first samples of the data, which are kept for live figures and refinements."""
+        return self.snapshot().samples
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.snapshot().runtime
+
+    @property
+    def executor(self) -> Executor | None:
+        return self.snapshot().executor
+
+    @property
+    def stats(self) -> Stats | None:
+        """The statistics of the whole data, gathered on first use. None without data."""
+        return self.snapshot().stats
+
+    @property
+    def plan(self) -> Plan:
+        return self.snapshot().plan
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.snapshot().recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe) -> None:
+        self._edit(recipe, self.target)
+
+    @property
+    def target(self) -> Target:
+        return self.snapshot().target
+
+    @target.setter
+    def target(self, target: Target | str) -> None:
+        self._edit(self.recipe, find_target(target))
+
+    @property
+    def selection(self) -> list[str]:
+        """The names of the selected layers. It can be set to names, scopes or globs."""
+        return [name for name in self._selection if name in self.model.layers]
+
+    @selection.setter
+    def selection(self, names: str | Iterable[str]) -> None:
+        found = (find_layers(self.model, name, "in the selection") for name in flatten_names([names]))
+        selection = list(dict.fromkeys(layer.name for layers in found for layer in layers))
+        if selection != self._selection:
+            self._selection = selection
+            self._tell("selection")
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._past)
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._future)
+
+    def undo(self) -> None:
+        """Go back to the previous recipe and target, if there is one."""
+        self._step(self._past, self._future)
+
+    def redo(self) -> None:
+        self._step(self._future, self._past)
+
+    def subscribe(self, callback: Callable[[str], None]) -> Callable[[], None]:
+        """Call `callback` with "recipe", "target" or "selection" after each change. Returns what ends that."""
+        self._subscribers.append(callback)
+        return lambda: self._subscribers.remove(callback) if callback in self._subscribers else None
+
+    def layers(self) -> pd.DataFrame:
+        """By layer name: its op, whether it is quantized and why, and whether ONNX Runtime runs it in integers."""
+        return self.snapshot().layers()
+
+    def quantize(self) -> Quantized:
+        """The Q/DQ model. It is compared with float on a few samples, with a warning if it is badly off."""
+        return self.snapshot().quantize()
+
+    def evaluate(self, x: Any = None, labels: Any = None, *, metric: Metric | None = None) -> Evaluation:
+        """Compare the model that ships with the float one, on `x` or else on the kept samples.
+
+        Args:
+            x: Anything that `wb.load` takes as data.
+            labels: Class indices, or whatever `metric` takes.
+            metric: `metric(outputs, labels)` gives a score, in place of top-1 accuracy.
+        """
+        return self.snapshot().evaluate(x, labels, metric=metric)
+
+    def passes(
+        self, *, only: str | Sequence[str] | None = None, skip: str | Sequence[str] = (), extra: Sequence[Pass] = ()
+    ) -> Trace:
+        """Run the rewrite passes, comparing the outputs before and after each. `extra` adds your own."""
+        options = {"only": only, "skip": skip or None, "extra": extra or None}
+        return self.snapshot().passes(**{name: value for name, value in options.items() if value is not None})
+
+    def ops(self) -> pd.DataFrame:
+        """Count, parameters and MACs by op type, in the source, rewritten and quantized model."""
+        return self.snapshot().ops()
+
+    def compile(self) -> Compiled:
+        """The integer `.tflite` and, for an Ethos-U target, Vela's output with its cost by layer."""
+        return self.snapshot().compile()
+
+    def report(self, path: files.PathLike = "report.html") -> Path:
+        """Write one HTML file that needs no network."""
+        from workbench.views.report import write_report
+
+        return write_report(self, path)
+
+    def _edit(self, recipe: Recipe, target: Target) -> None:
+        before = self.recipe, self.target
+        if not _is_for(self.snapshot(), recipe, target):
+            self._switch(recipe, target)
+            self._past.append(before)
+            self._future.clear()
+            self._tell("recipe" if target is before[1] else "target")
+
+    def _step(self, ahead: list[tuple[Recipe, Target]], behind: list[tuple[Recipe, Target]]) -> None:
+        if ahead:
+            before = self.recipe, self.target
+            self._switch(*ahead[-1])
+            ahead.pop()
+            behind.append(before)
+            self._tell("recipe" if self.target is before[1] else "target")
+
+    def _switch(self, recipe: Recipe, target: Target) -> None:
+        known = next((each for each in self._recent if _is_for(each, recipe, target)), None)
+        experiment = known or Experiment(self.snapshot().workspace, recipe, target)
+        self._recent = [*(each for each in self._recent if each is not experiment), experiment][-_KEPT_EXPERIMENTS:]
+
+    def _tell(self, change: str) -> None:
+        for callback in list(self._subscribers):
+            callback(change)
+
+    def __repr__(self) -> str:
+        data = "no data" if self.samples is None else f"{self.samples.count} kept samples"
+        return f"<Bench {self.name!r} for {self.target.name!r}: {len(self.model.layers)} layers, {data}>"
+
+
+def _is_for(experiment: Experiment, recipe: Recipe, target: Target) -> bool:
+    # Equality leaves a target's tables out, so those are compared too.
+    return experiment.recipe == recipe and experiment.target == target and experiment.target.ops == target.ops

@@ -1,0 +1,183 @@
+"""`Experiment`: one recipe on one target. It never changes, so any thread may read it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from workbench.analysis import evaluation
+from workbench.analysis.evaluation import Evaluation, Metric
+from workbench.analysis.kernels import Kernel, find_kernels
+from workbench.analysis.layer_error import layer_errors, no_layer_errors
+from workbench.analysis.layer_table import layer_table
+from workbench.bench.memo import Memo
+from workbench.bench.workspace import Workspace
+from workbench.data.dataset import Dataset
+from workbench.errors import AccuracyWarning, DataError, RecipeError
+from workbench.graph.model import Model
+from workbench.passes import prepare
+from workbench.quant import imported, pipeline
+from workbench.quant.place import place
+from workbench.quant.plan import Plan
+from workbench.quant.quantized import Quantized
+from workbench.quant.recipe import Recipe
+from workbench.quant.stats import Stats
+from workbench.quant.target import Target
+from workbench.quant.wishes import resolve
+from workbench.runtime.batching import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.npu import Compiled
+    from workbench.passes.engine import Trace
+
+CHECKED_SAMPLES = 8
+LAYER_ERROR_SAMPLES = 32
+
+
+class Experiment:
+    def __init__(self, workspace: Workspace, recipe: Recipe, target: Target) -> None:
+        if not isinstance(recipe, Recipe):
+            raise RecipeError(f"The recipe must be a wb.Recipe, not {recipe!r}. For a file, use wb.Recipe.load(path).")
+        self.workspace, self.recipe, self.target = workspace, recipe, target
+        self.name, self.source, self.samples = workspace.source.name, workspace.source, workspace.samples
+        self.runtime, self.executor = workspace.runtime, workspace.executor
+        self.prepared = workspace.prepared(recipe.skipped_passes)
+        self.memo = Memo()
+        if self.prepared.imported and replace(recipe, skipped_passes=()) != Recipe():
+            raise RecipeError(
+                f"'{self.name}' is already quantized, and its scales are kept. Load the float model to use a recipe."
+            )
+        resolve(self.model, recipe, target)
+
+    def variant(self, recipe: Recipe | None = None, target: Target | None = None) -> Experiment:
+        """Another experiment on the same model and data, which shares this one's statistics."""
+        return Experiment(self.workspace, recipe or self.recipe, target or self.target)
+
+    @property
+    def model(self) -> Model:
+        return self.prepared.model
+
+    @property
+    def stats(self) -> Stats | None:
+        return self.prepared.stats
+
+    @property
+    def plan(self) -> Plan:
+        if self.prepared.imported:
+            return self.quantized.plan
+        return self.memo.get("plan", lambda: place(self.model, self.recipe, self.target, hazards=self.prepared.hazards))
+
+    @property
+    def quantized(self) -> Quantized:
+        """The Q/DQ model, unchecked."""
+        return self.memo.get("quantized", self._build)
+
+    @property
+    def can_quantize(self) -> bool:
+        """Whether there is something to take scales from: data, training, or the loaded model itself."""
+        return self.samples is not None or self.prepared.imported or bool(self.workspace.pinned)
+
+    def quantize(self) -> Quantized:
+        if self.samples is not None and (complaint := self.memo.get("complaint", self._complaint)):
+            warnings.warn(complaint, AccuracyWarning, stacklevel=3)
+        return self.quantized
+
+    def kernels(self) -> dict[str, Kernel]:
+        if self.target.backend != "onnxruntime" or not self.can_quantize:
+            return {}
+        return self.memo.get("kernels", lambda: find_kernels(self.quantized))
+
+    def layers(self) -> pd.DataFrame:
+        return layer_table(self.model, self.quantized.plan if self.can_quantize else self.plan, self.kernels())
+
+    def evaluate(
+        self, x: Any = None, labels: Any = None, *, metric: Metric | None = None, live: bool = False
+    ) -> Evaluation:
+        """With `live`, the Q/DQ model runs even on a target that ships an integer file, which is much faster."""
+        shipped = self.target.compiles and not live
+        if x is not None:
+            data = Dataset(x, self.source, self.workspace.preprocess, labels, once=True)
+            first, size = data.head(LAYER_ERROR_SAMPLES), self.prepared.batch_size(data)
+            size = 1 if shipped and size else size
+            answers = evaluation.answer([self.prepared.session.run, self._run(shipped)], data, size)
+            return evaluation.compare(answers[0], answers[1], metric, lambda: self._layer_errors(first, size))
+        if labels is not None:
+            raise DataError("labels= needs the samples that they belong to: bench.evaluate(x, labels=y).")
+        if metric is not None:
+            return self._evaluate_kept(shipped, metric)
+        return self.memo.get(("evaluation", shipped), lambda: self._evaluate_kept(shipped, None))
+
+    def passes(self, **options: Any) -> Trace:
+        """The passes, each checked against the one before."""
+        if options:
+            skip = options.pop("skip", ())
+            skip = (skip,) if isinstance(skip, str) else skip
+            return self._verified_passes(skip=(*self.recipe.skipped_passes, *skip), **options)
+        return self.prepared.memo.get("trace", lambda: self._verified_passes(skip=self.recipe.skipped_passes))
+
+    def ops(self) -> pd.DataFrame:
+        from workbench.graph.frequencies import ops_table
+
+        stages = {"source": self.source, "rewritten": self.prepared.rewritten}
+        return ops_table({**stages, **({"quantized": self.quantized.model} if self.can_quantize else {})})
+
+    def compile(self) -> Compiled:
+        from workbench.npu import compile_model
+
+        if not self.target.compiles:
+            raise RecipeError(
+                f"Target '{self.target.name}' runs the Q/DQ model itself, so there is nothing to compile: use "
+                "quantize(), or choose a target such as 'ethos-u55-128' or 'litert'."
+            )
+        return self.memo.get("compiled", lambda: compile_model(self.quantize().model, self.target))
+
+    def _build(self) -> Quantized:
+        prepared = self.prepared
+        if prepared.imported:
+            plan, encodings = imported.read_plan(prepared.rewritten, self.model, self.target)
+            return Quantized(prepared.rewritten, self.model, plan, encodings, self.runtime)
+        arguments = self.model, self.plan, self.recipe, self.stats, self.samples, self.runtime
+        return pipeline.quantize(*arguments, pinned=self.workspace.pinned, cache=prepared.cache)
+
+    def _run(self, shipped: bool) -> Run:
+        if not shipped:
+            return self.quantized.session.run
+        from workbench.npu import lower
+
+        return self.memo.get("lowered", lambda: lower(self.quantized.model, self.target)).run
+
+    def _evaluate_kept(self, shipped: bool, metric: Metric | None) -> Evaluation:
+        data, reference = self.prepared.reference()
+        size = self.prepared.batch_size(data)
+        answers = evaluation.answer([self._run(shipped)], data, size)[0]
+        if metric is None and not evaluation.has_class_labels(reference):
+            reference, answers = replace(reference, labels=None), replace(answers, labels=None)
+        return evaluation.compare(
+            reference, answers, metric, lambda: self._layer_errors(data.head(LAYER_ERROR_SAMPLES), size)
+        )
+
+    def _layer_errors(self, data: Dataset, size: int | None) -> pd.DataFrame:
+        return no_layer_errors(self.model) if self.prepared.imported else layer_errors(self.quantized, data, size)
+
+    def _complaint(self) -> str | None:
+        """Why the model should not be trusted, if a few samples show it to be badly off."""
+        data, reference = self.prepared.reference(CHECKED_SAMPLES)
+        size = self.prepared.batch_size(self.workspace.require_samples("Checking"))
+        answers = evaluation.answer([self.quantized.session.run], data, size)[0]
+        if (fault := evaluation.badly_off(reference, answers)) is None:
+            return None
+        local = self._layer_errors(data, size)["local_sqnr_db"].dropna()
+        if local.empty:
+            return f"The quantized model is badly off: {fault}."
+        worst = str(local.idxmin())
+        return (
+            f"The quantized model is badly off: {fault}. Layer {worst!r} loses the most ({local.min():.1f} dB by "
+            f"itself). Try recipe.skip({worst!r}), more bits, or wb.Recipe.best(); bench.evaluate().layers has them all."
+        )
+
+    def _verified_passes(self, **options: Any) -> Trace:
+        feeds = None if self.samples is None else [batch.feed for batch in self.samples.head(2).batches()]
+        return prepare(self.source, verify=True, feeds=feeds, runtime=self.runtime, **options)

@@ -1,0 +1,55 @@
+"""The arguments and figures that several commands have in common."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import workbench as wb
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.bench import Bench
+
+
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, data_required: bool = False, target_required: bool = False
+) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, TFLite, Keras or .pt2 file")
+    parser.add_argument("--data", metavar="FILE", required=data_required, help="samples: .npy, .npz or FILE.npz:KEY")
+    default = "" if target_required else " (default: onnxruntime)"
+    parser.add_argument(
+        "--target", metavar="T", default="onnxruntime", required=target_required,
+        help=f"onnxruntime, tensorrt, litert, ethos-u55-128, ...{default}",
+    )  # fmt: skip
+    parser.add_argument("--recipe", metavar="FILE", help="a saved recipe")
+    parser.add_argument(
+        "--skip", metavar="PATTERN", action="append", default=[], help="leave these layers in float; may be repeated"
+    )
+
+
+def open_bench(args: argparse.Namespace) -> Bench:
+    refuse_overwrite(args)
+    recipe = wb.Recipe() if args.recipe is None else wb.Recipe.load(args.recipe)
+    for pattern in args.skip:
+        recipe = recipe.skip(pattern)
+    return wb.load(args.model, args.data, target=args.target, recipe=recipe)
+
+
+def refuse_overwrite(args: argparse.Namespace) -> None:
+    """The user's model and data are never modified, even when `-o` names one of them."""
+    output = getattr(args, "output", None)
+    for source in (getattr(args, name, None) for name in ("model", "data", "eval")):
+        if output and source and Path(output).is_file() and Path(source).is_file() and Path(output).samefile(source):
+            raise WorkbenchError(f"The output {output} is also an input, and would be lost. Give -o another name.")
+
+
+def kibibytes(size: int) -> str:
+    return f"{size / 1024:,.1f} KiB"
+
+
+def coverage(bench: Bench) -> str:
+    decisions = bench.plan.decisions
+    weighted = [name for name, layer in bench.model.layers.items() if layer.weight is not None]
+    return f"{sum(decisions[name].quantized for name in weighted)} of {len(weighted)} weighted layers quantized"

@@ -1,0 +1,91 @@
+"""The ways in: `wb.load`, and the functions that take a model without making a Bench."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from numbers import Integral
+from typing import Any
+
+from workbench import files
+from workbench.bench import Bench
+from workbench.bench.experiment import Experiment
+from workbench.bench.workspace import Workspace
+from workbench.data import sources
+from workbench.data.dataset import Dataset
+from workbench.errors import WorkbenchError
+from workbench.frontends import load_model
+from workbench.frontends.from_onnx import InputShapes
+from workbench.graph import frequencies
+from workbench.graph.model import Model
+from workbench.quant.quantized import Quantized
+from workbench.quant.recipe import Recipe
+from workbench.quant.target import Target
+from workbench.quant.targets import find_target
+from workbench.runtime.session import DEFAULT_RUNTIME, Runtime
+
+
+def load(
+    source: Any,
+    data: Any = None,
+    *,
+    target: str | Target = "onnxruntime",
+    recipe: Recipe | files.PathLike | None = None,
+    input_shapes: InputShapes | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    keep: int = 128,
+    providers: Sequence[Any] | None = None,
+    threads: int | None = None,
+    executor: Executor | None = None,
+) -> Bench:
+    """Open a model. Neither it nor the data is ever modified.
+
+    Args:
+        source: An ONNX, PyTorch, Keras or TFLite model, or its path.
+        data: Calibration samples: an array, a dict by input name, a `.npy` or `.npz` file, a folder of images, or an
+            iterable of batches. Without data the graph, plan, passes and op counts still work.
+        target: The back end, by name or as a `Target`.
+        recipe: A recipe or its file. By default, the target's defaults.
+        input_shapes: Sizes for dynamic dimensions, by input name.
+        preprocess: Called on each image, sample or item of the data; it returns what the model takes.
+        keep: How many samples stay in memory, for live figures and refinements.
+        providers: ONNX Runtime's execution providers, for the passes over data.
+        threads: Threads per running model. By default, one per core.
+        executor: Spreads calibration, sensitivity and search over its workers.
+    """
+    for name, count in {"keep": keep, "threads": 1 if threads is None else threads}.items():
+        if not isinstance(count, Integral) or count < 1:
+            raise WorkbenchError(f"{name}= takes a whole number of at least 1, not {count!r}.")
+    chosen = find_target(target)
+    recipe = Recipe.load(recipe) if isinstance(recipe, str | os.PathLike) else recipe
+    runtime = Runtime(
+        tuple([providers] if isinstance(providers, str) else providers or DEFAULT_RUNTIME.providers), threads
+    )
+    example = None
+    if data is not None:
+        example, data = sources.peek(sources.open_data(data, preprocess))
+    model = as_model(source, input_shapes, example)
+    dataset = None if data is None else Dataset(data, model)
+    samples = None if dataset is None else dataset.head(keep)
+    workspace = Workspace(model, dataset, samples, runtime, executor, source, preprocess)
+    return Bench(Experiment(workspace, Recipe() if recipe is None else recipe, chosen))
+
+
+def load_demo(*, target: str | Target = "onnxruntime", recipe: Recipe | None = None) -> Bench:
+    """A Bench on the embedded Fashion-MNIST model, with its calibration samples."""
+    from workbench import demo
+
+    return load(demo.MODEL, f"{demo.SAMPLES}:calibration", target=target, recipe=recipe)
+
+
+def as_model(source: Any, input_shapes: InputShapes | None = None, example: Any = None) -> Model:
+    """`load_model`, which also takes our own results."""
+    if isinstance(source, Bench):
+        source = source.source
+    return load_model(source.model if isinstance(source, Quantized) else source, input_shapes, example)
+
+
+def op_frequencies(model: Any) -> dict[str, int]:
+    """How often each primitive op that the outputs depend on stands in the model, as it is given."""
+    return frequencies.op_frequencies(as_model(model))
