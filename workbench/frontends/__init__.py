@@ -1,4 +1,4 @@
-"""Model files and framework objects → Model."""
+"""Model files and framework objects → Model. A framework is imported only to read one of its own models."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from workbench.errors import ModelError
-from workbench.frontends import from_onnx
+from workbench.frontends import formats, from_onnx
+from workbench.frontends.extras import is_instance, require
 from workbench.frontends.from_onnx import InputShapes
 from workbench.graph.model import Model
 
@@ -26,7 +27,70 @@ def load_model(source: object, input_shapes: InputShapes | None = None, example:
     if isinstance(source, onnx.ModelProto):
         return from_onnx.load_proto(source, input_shapes)
     if isinstance(source, bytes | bytearray | memoryview):
-        return from_onnx.load_bytes(bytes(source), input_shapes)
+        content = bytes(source)
+        load = _load_tflite if formats.is_tflite(content) else from_onnx.load_bytes
+        return load(content, input_shapes)
     if isinstance(source, str | os.PathLike):
-        return from_onnx.load_file(Path(source).expanduser(), input_shapes)
-    raise ModelError(f"Can't load a model from a {type(source).__name__}. Pass a path, bytes or an ONNX proto.")
+        return _load_path(Path(source).expanduser(), input_shapes, example)
+    return _load_object(source, input_shapes, example)
+
+
+def open_model(source: object) -> object:
+    """The framework's own object for a `.pt2`, `.keras` or `.h5` file. Any other source comes back as it is."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    found = formats.identify(path)
+    if found == "pt2":
+        require("torch", f"Reading {path}")
+        from workbench.frontends.torch.archive import read_program
+
+        return read_program(path)
+    if found in ("keras", "h5"):
+        require("keras", f"Reading {path}")
+        from workbench.frontends.keras.archive import read_h5, read_keras
+
+        return read_keras(path) if found == "keras" else read_h5(path)
+    return source
+
+
+def _load_path(path: Path, input_shapes: InputShapes | None, example: object) -> Model:
+    found = formats.identify(path)
+    if found == "onnx":
+        return from_onnx.load_file(path, input_shapes)
+    if found == "tflite":
+        return _load_tflite(path, input_shapes)
+    if found == "saved_model":
+        require("keras", f"Reading the SavedModel {path}")
+        from workbench.frontends.keras.saved_model import load_saved_model
+
+        return load_saved_model(path if path.is_dir() else path.parent, input_shapes)
+    return Model(_load_object(open_model(path), input_shapes, example).ir, path.stem)
+
+
+def _load_tflite(source: Path | bytes, input_shapes: InputShapes | None) -> Model:
+    from workbench.frontends.tflite import load_tflite
+
+    return load_tflite(source, input_shapes)
+
+
+def _load_object(source: object, input_shapes: InputShapes | None, example: object) -> Model:
+    if is_instance(source, "torch.nn", "Module"):
+        from workbench.frontends.torch.export import load_module
+
+        return load_module(source, input_shapes, example)  # type: ignore[arg-type]
+    if is_instance(source, "torch.export", "ExportedProgram"):
+        from workbench.frontends.torch.export import load_program
+
+        return load_program(source, input_shapes)  # type: ignore[arg-type]
+    if is_instance(source, "keras", "Layer"):
+        require("keras", "Loading a Keras model")
+        from workbench.frontends.keras.convert import load_keras
+
+        return load_keras(source, input_shapes, example)
+    if isinstance(source, dict) and any(is_instance(value, "torch", "Tensor") for value in source.values()):
+        raise ModelError("A state dict holds weights but no model. Call model.load_state_dict(...) and pass the model.")
+    raise ModelError(
+        f"Can't load a model from a {type(source).__name__}. Pass a path, bytes, an ONNX proto, a torch.nn.Module, "
+        "an exported program or a Keras 3 model."
+    )

@@ -1,0 +1,108 @@
+"""The inputs that a framework model is traced and checked with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import DataError, ModelError, did_you_mean
+from workbench.frontends.from_onnx import InputShapes
+
+Dims = tuple[int | str | None, ...]
+BATCH = "batch"
+_STAND_IN = 32
+"""The length of a free axis when there is no data: it survives five halvings."""
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """One input. In `dims`, a string or None is a free axis. `sample` is one batch, if the user gave data."""
+
+    name: str
+    dims: Dims
+    dtype: np.dtype
+    sample: np.ndarray | None = None
+
+    def array(self, batch: int) -> np.ndarray:
+        """A value for this input, with `batch` samples unless its first axis is fixed."""
+        fits = self.sample is not None and self.sample.ndim == len(self.dims)
+        known = self.sample.shape if fits and self.sample is not None else (_STAND_IN,) * len(self.dims)
+        free = (batch, *known[1:])
+        shape = [dim if isinstance(dim, int) else size for dim, size in zip(self.dims, free, strict=False)]
+        if self.sample is not None and fits and tuple(shape[1:]) == self.sample.shape[1:]:
+            return np.resize(self.sample, shape).astype(self.dtype)
+        if self.dtype.kind == "f":
+            return np.random.default_rng(0).uniform(0, 1, shape).astype(self.dtype)
+        return np.ones(shape, self.dtype)  # a valid index, and a mask that hides nothing
+
+
+def arrays_by_name(example: Any, names: Sequence[str], required: int) -> dict[str, np.ndarray]:
+    """One batch under the model's input names, of which the first `required` need data. Labels are dropped."""
+    if example is None:
+        return {}
+    if isinstance(example, Mapping):
+        found = {name: example[name] for name in names if name in example}
+        missing = [name for name in names[:required] if name not in found]
+        unlabelled = [key for key in example if key not in ("label", "labels")]
+        if missing and len(unlabelled) == required == 1:
+            found = {names[0]: example[unlabelled[0]]}
+        elif missing or not found:
+            wanted = missing[0] if missing else names[0]
+            raise DataError(
+                f"The model takes the inputs {list(names)}, but the data has {list(example)}."
+                f"{did_you_mean(wanted, map(str, example))}"
+            )
+        found.pop("labels", None)
+    elif isinstance(example, tuple | list):
+        if isinstance(example[0], Mapping | tuple | list):
+            return arrays_by_name(example[0], names, required)
+        found = dict(zip(names[: max(required, 1)], example, strict=False))
+    else:
+        found = {names[0]: example}
+    if len(found) < required:
+        raise DataError(f"The model takes the inputs {list(names[:required])}. Give the data as a dict by name.")
+    return {name: _array(name, value) for name, value in found.items()}
+
+
+def shapes_by_name(shapes: InputShapes | None, names: Sequence[str]) -> dict[str, Dims]:
+    if shapes is None:
+        return {}
+    if not isinstance(shapes, Mapping):
+        return {names[0]: tuple(shapes)}
+    for name in shapes:
+        if name not in names:
+            raise ModelError(
+                f"input_shapes names {name!r}, but the inputs are {list(names)}.{did_you_mean(name, names)}"
+            )
+    return {name: tuple(shape) for name, shape in shapes.items()}
+
+
+def describe_inputs(
+    what: str, names: Sequence[str], required: int, shapes: InputShapes | None, example: object
+) -> list[InputSpec]:
+    """The inputs of a model that does not declare them, from the user's shapes and data. The batch is left free."""
+    arrays, given = arrays_by_name(example, names, required), shapes_by_name(shapes, names)
+    if missing := [
+        name for name in names[: max(required, 1)] if name not in arrays | given and (required or not arrays)
+    ]:
+        raise ModelError(
+            f"{what} does not say what shape its input {missing[0]!r} has. Pass data, or input_shapes, as in "
+            f"input_shapes={{{missing[0]!r}: [None, 3, 224, 224]}}."
+        )
+    specs = []
+    for name in (name for name in names if name in arrays or name in given):
+        sample = arrays.get(name)
+        dims = given[name] if sample is None or name in given else (BATCH, *sample.shape[1:])[: sample.ndim]
+        dtype = np.dtype(np.float32) if sample is None or sample.dtype.kind == "f" else sample.dtype
+        specs.append(InputSpec(name, dims, dtype, sample))
+    return specs
+
+
+def _array(name: str, value: object) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub" or not array.size:
+        raise DataError(f"The data for {name!r} is empty or not numeric: {array.dtype} {list(array.shape)}.")
+    return array

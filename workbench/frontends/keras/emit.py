@@ -1,0 +1,152 @@
+"""`Program` → ONNX graph. Tensors stay channels-first between the ops that want them so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import onnx_ir as ir
+
+from workbench.frontends import origin
+from workbench.frontends.example import InputSpec
+from workbench.frontends.keras import tracing
+from workbench.frontends.keras.steps import Operand, Program, Slot, Step, stored
+from workbench.graph import names, nodes
+from workbench.graph.layers import WEIGHTED_KINDS, kind_of
+
+_ANY_LAYOUT = (
+    "Add", "Clip", "Concat", "Div", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mul", "Relu",
+    "Sigmoid", "Softplus", "Sub", "Tanh",
+)  # fmt: skip
+
+
+def emit(program: Program, specs: Sequence[InputSpec], output_names: Sequence[str]) -> ir.Model:
+    writer = _Writer()
+    for slot, spec in zip(program.inputs, specs, strict=True):
+        value = ir.val(spec.name, ir.DataType.from_numpy(spec.dtype), ir.Shape(spec.dims))
+        writer.graph.inputs.append(value)
+        writer.forms[slot] = {False: value}
+    for index, step in enumerate(program.steps):
+        writer.write(index, step)
+    for slot, name in zip(keras.tree.flatten(program.outputs), output_names, strict=True):
+        value = writer.read(slot, False, writer.labels.get(slot, {}))
+        if value.producer() is None or value.is_graph_output():
+            value = writer.node("Identity", [value], {names.OWNER: name})
+        value.name, value.type = name, ir.TensorType(ir.DataType.from_numpy(np.dtype(slot.dtype)))
+        value.shape = (
+            ir.Shape([specs[0].dims[0], *slot.shape[1:]]) if slot.shape[:1] == (None,) else ir.Shape(slot.shape)
+        )
+        writer.graph.outputs.append(value)
+    return ir.Model(writer.graph, ir_version=10)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": tracing.OPSET}, name="main")
+        self.forms: dict[Slot, dict[bool, ir.Value]] = {}
+        """Each slot's values, by whether their last axis was moved to second place. The first is the original."""
+        self.labels: dict[Slot, dict[str, str]] = {}
+        self._names = nodes.NameBook()
+
+    def node(self, op: str, inputs: Sequence[ir.Value | None], label: Mapping[str, str], **attributes: Any) -> ir.Value:
+        node = ir.node(op, inputs, attributes, metadata_props=dict(label))
+        node.outputs[0].name = self._names.claim(f"{label[names.OWNER]}/{op}:0")
+        self._append(node)
+        return node.outputs[0]
+
+    def constant(self, array: np.ndarray, name: str) -> ir.Value:
+        name = self._names.claim(name)
+        value = ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape))
+        value.const_value = ir.tensor(np.asarray(array, order="C"), name=name)
+        self.graph.register_initializer(value)
+        return value
+
+    def read(self, slot: Slot, moved: bool, label: Mapping[str, str]) -> ir.Value:
+        forms, rank = self.forms[slot], len(slot.shape)
+        if moved not in forms:
+            order = _channels_first(rank) if moved else [0, *range(2, rank), 1]
+            forms[moved] = self.node("Transpose", [forms[not moved]], label, perm=order)
+        return forms[moved]
+
+    def write(self, index: int, step: Step) -> None:
+        label = {names.OWNER: step.owner, origin.CALL: str(index)}
+        slots = [operand for operand in step.inputs if isinstance(operand, Slot)]
+        self.labels.update(dict.fromkeys(step.outputs, label))
+        if step.op == "Identity":
+            self.forms[step.outputs[0]] = self.forms[slots[0]]
+        elif step.op is None:
+            self._splice(step, [self.read(slot, False, label) for slot in slots], label)
+        else:
+            self._write_op(step, slots, label)
+
+    def _write_op(self, step: Step, slots: list[Slot], label: dict[str, str]) -> None:
+        op, attributes, (output,) = step.op or "", dict(step.attributes), step.outputs
+        rank = len(output.shape)
+        flexible = op in _ANY_LAYOUT and all(len(slot.shape) == rank for slot in slots)
+        moved = step.spatial or (flexible and any(next(iter(self.forms[slot])) for slot in slots))
+        if op == "Concat" and moved:
+            attributes["axis"] = _channels_first(rank).index(attributes["axis"])
+        if op == "Reshape" and set(slots[0].shape[1:-1]) == {1} and True in self.forms[slots[0]]:
+            inputs: list[ir.Value | None] = [self.forms[slots[0]][True]]  # both layouts hold the same order
+        else:
+            inputs = [self._operand(step, place, moved, label) for place in range(len(step.inputs))]
+        inputs += [None if each is None else self.constant(each, f"{step.owner}/{op}") for each in step.constants]
+        while inputs[-1] is None:
+            inputs.pop()
+        if op == "Gather":
+            indices = inputs[0] if "int" in slots[0].dtype and slots[0].dtype[3:] in ("32", "64") else None
+            inputs = [inputs[1], indices or self.node("Cast", inputs[:1], label, to=ir.DataType.INT64)]
+        bias = inputs.pop() if op == "MatMul" and len(inputs) == 3 else None
+        is_main = isinstance(step.layer, keras.Layer)
+        main = {**label, nodes.SOURCE_CLASS: type(step.layer).__name__} if is_main else label
+        value = self.node(op, inputs, main, **attributes)
+        self.forms[output] = {moved: value if bias is None else self.node("Add", [value, bias], label)}
+
+    def _operand(self, step: Step, place: int, moved: bool, label: Mapping[str, str]) -> ir.Value | None:
+        operand: Operand = step.inputs[place]
+        if operand is None:
+            return None
+        if isinstance(operand, Slot):
+            return self.read(operand, moved, label)
+        array, rank = stored(operand), len(step.outputs[0].shape)
+        if step.kernel:
+            array = array.reshape(step.kernel[0]).transpose(step.kernel[1]) if place == 1 else array.ravel()
+        elif moved and not step.spatial and array.size > 1:
+            array = array.reshape((1,) * (rank - array.ndim) + array.shape).transpose(_channels_first(rank))
+        return self.constant(array, f"{step.owner}/{getattr(operand, 'name', 'constant')}")
+
+    def _splice(self, step: Step, inputs: list[ir.Value], label: Mapping[str, str]) -> None:
+        """Move the nodes of a traced step into the graph."""
+        traced = tracing.trace_step(step)
+        graph, outputs = traced.graph, list(traced.graph.outputs)
+        graph.outputs.clear()
+        for value in nodes.all_values(traced):
+            value.name = value.name and self._names.claim(f"{step.owner}/{value.name}")
+        replaced = dict(zip(graph.inputs, inputs, strict=True))
+        for inner, outer in replaced.items():
+            inner.replace_all_uses_with(outer)
+        for name in list(graph.initializers):
+            self.graph.register_initializer(graph.initializers.pop(name))
+        members = list(graph)
+        for node in graph.all_nodes():
+            owner = ".".join(filter(None, (step.owner, node.metadata_props.get(names.OWNER))))
+            node.metadata_props.update({**label, names.OWNER: owner})
+        graph.remove(members)
+        for node in members:
+            self._append(node)
+        if isinstance(step.layer, keras.Layer) and not step.layer._layers:
+            weighted = [node for node in members if kind_of(node) in WEIGHTED_KINDS]
+            for node in weighted or [node for node in members if node.op_type != "Transpose"][-1:]:
+                node.metadata_props[nodes.SOURCE_CLASS] = type(step.layer).__name__
+        for slot, value in zip(step.outputs, outputs, strict=True):
+            self.forms[slot] = {False: replaced.get(value, value)}
+
+    def _append(self, node: ir.Node) -> None:
+        self.graph.append(node)
+        node.name = None  # the graph made one up, which would become an alias
+
+
+def _channels_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]

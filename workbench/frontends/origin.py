@@ -1,0 +1,37 @@
+"""What ties a converted graph to its framework model: where each node came from, and that both compute the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from workbench.errors import ModelError
+from workbench.graph.model import Model
+from workbench.runtime.session import Runtime, Session
+
+CALL = "workbench.call"
+"""Node metadata: the address of the framework call that made the node."""
+
+# Summation order moves outputs by about 1e-6 of their range. A wrong conversion moves them by far more than this.
+_TOLERANCE = 2e-3
+
+
+def check_outputs(model: Model, feed: Mapping[str, np.ndarray], expected: Sequence[np.ndarray], framework: str) -> None:
+    """Raise unless `model` gives on `feed` what the framework gave."""
+    results = Session(model, Runtime(threads=1), optimize=False).run(feed)
+    for (name, result), wanted in zip(results.items(), expected, strict=True):
+        if result.shape != wanted.shape:
+            problem = f"has shape {list(result.shape)}, not {list(wanted.shape)}"
+        elif wanted.dtype.kind != "f" or not (finite := np.isfinite(wanted)).any():
+            continue  # an argmax may break a near tie either way
+        else:
+            error, size = np.abs(result[finite] - wanted[finite]).max(), np.abs(wanted[finite]).max()
+            if error <= _TOLERANCE * size + 1e-6:
+                continue
+            problem = f"differs by {error:.3g}, on values of up to {size:.3g}"
+        raise ModelError(
+            f"The converted '{model.name}' does not compute what {framework} does: output {name!r} {problem}. "
+            "If the model draws random numbers or keeps state when it is not training, turn that off. "
+            "Otherwise export it to ONNX yourself, and load that."
+        )

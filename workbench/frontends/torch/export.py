@@ -1,0 +1,279 @@
+"""Exporting a module, with its own names and its batch norms unfolded."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import logging
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.export.passes import move_to_device_pass
+from torch.fx import traceback
+from torch.utils import _pytree as pytree
+
+from workbench.errors import ModelError, WorkbenchError
+from workbench.frontends import from_onnx, origin
+from workbench.frontends.example import BATCH, InputSpec, describe_inputs
+from workbench.frontends.from_onnx import InputShapes
+from workbench.frontends.torch.calls import Address, Interceptor, copy_module, function_name
+from workbench.graph import names, nodes
+from workbench.graph.layers import WEIGHTED_KINDS, kind_of
+from workbench.graph.model import Model
+
+OPSET = 20
+"""The first with Gelu."""
+_PLUMBING = (
+    "Cast", "CastLike", "Concat", "Constant", "Expand", "Identity", "Pad", "Reshape", "Shape", "Slice", "Squeeze",
+    "Transpose", "Unsqueeze",
+)  # fmt: skip
+
+
+def load_module(module: nn.Module, input_shapes: InputShapes | None, example: object) -> Model:
+    what = type(module).__name__
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError(
+            "A TorchScript module can't be traced. Pass the nn.Module that it was made from, or export it with "
+            "torch.onnx.export(module, inputs, path, dynamo=False) and load that file."
+        )
+    module = unwrapped(module)
+    return export_module(module, describe_inputs(what, *_parameters(module), input_shapes, example))
+
+
+def export_module(module: nn.Module, specs: Sequence[InputSpec]) -> Model:
+    what = type(module).__name__
+    own = copy_module(module, lambda tensor: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None))
+    set_training(own, False)
+    feed = {spec.name: spec.array(2) for spec in specs}
+    try:
+        expected = _run(own, feed)
+    except ModelError as error:
+        # The model may have a batch of one built in.
+        feed = {spec.name: spec.array(1) for spec in specs}
+        try:
+            expected = _run(own, feed)
+        except ModelError:
+            raise error from error.__cause__
+    _Labeller().attach(own)
+    args, kwargs = arguments(own, feed)
+    free = torch.export.ShapesCollection()
+    for spec, tensor in zip(specs, (*args, *kwargs.values()), strict=True):
+        free[tensor] = {axis: Dim.AUTO for axis, dim in enumerate(spec.dims) if not isinstance(dim, int)}
+    with _exporting(what):
+        program = torch.export.export(own, args, kwargs, dynamic_shapes=free, strict=False)
+    model = _convert(program, what, _output_names(expected))
+    for spec, value in zip(specs, model.graph.inputs, strict=True):
+        value.name = spec.name
+    _name_axes(model, {spec.name: spec.dims for spec in specs})
+    result = from_onnx.adopt(model, what)
+    if not result.is_quantized:  # there a near tie may round either way
+        origin.check_outputs(result, feed, [leaf.numpy() for leaf in _tensors(expected)], "PyTorch")
+    return result
+
+
+def load_program(program: ExportedProgram, input_shapes: InputShapes | None) -> Model:
+    with _exporting("The exported program"):
+        own = move_to_device_pass(_labelled_copy(program), "cpu")
+    structure = pytree.tree_unflatten([torch.empty(0)] * own.call_spec.out_spec.num_leaves, own.call_spec.out_spec)
+    model = _convert(own, "The exported program", _output_names(structure))
+    _name_axes(model, {})
+    return from_onnx.adopt(model, "model", input_shapes)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"] or module) if "_orig_mod" in module._modules else module
+
+
+def set_training(model: nn.Module, training: bool) -> None:
+    """`model.train(training)`, which the module of an exported program refuses: its mode is built in."""
+    with contextlib.suppress(NotImplementedError):
+        model.train(training)
+
+
+def arguments(model: nn.Module, feed: Mapping[str, np.ndarray], device: Any = "cpu") -> tuple[tuple, dict[str, Any]]:
+    """`feed` as the arguments of `forward`: by position as far as possible, and then by name."""
+    tensors = {name: torch.tensor(array, device=device) for name, array in feed.items()}
+    args = []
+    for name in _parameters(model)[0]:
+        if name not in tensors:
+            break
+        args.append(tensors.pop(name))
+    return tuple(args), tensors
+
+
+def _parameters(module: nn.Module) -> tuple[list[str], int]:
+    """The names of `forward`'s parameters, and how many of them need a value."""
+    every = inspect.signature(module.forward).parameters.values()
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if not named:
+        return ["input"], 1
+    return [each.name for each in named], sum(each.default is each.empty for each in named)
+
+
+def _run(model: nn.Module, feed: Mapping[str, np.ndarray]) -> Any:
+    args, kwargs = arguments(model, feed)
+    try:
+        with torch.no_grad():
+            return model(*args, **kwargs)
+    except Exception as error:  # the user's own code
+        shapes = ", ".join(f"{name}: {array.dtype} {list(array.shape)}" for name, array in feed.items())
+        last = any(array.ndim == 4 and array.shape[3] in (1, 3) for array in feed.values())
+        hint = " The data looks channels-last: pass data.transpose(0, 3, 1, 2)." if last else ""
+        raise ModelError(
+            f"{type(model).__name__} fails on inputs like the data ({shapes}): {_gist(error)}{hint}"
+        ) from error
+
+
+class _Labeller(Interceptor):
+    def call(self, address: Address, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        with traceback.preserve_node_meta(), traceback.annotate({origin.CALL: str(address)}):
+            return function(*args, **kwargs)
+
+
+def _labelled_copy(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose nodes have the addresses that they get when `program.module()` runs."""
+    shared = {id(tensor): tensor for tensor in (*program.state_dict.values(), *program.constants.values())}
+    own = copy.deepcopy(program, shared)
+    counts: Counter[str] = Counter()
+    for node in own.graph.nodes:
+        if node.op != "call_function":
+            continue
+        name = function_name(node.target)
+        if _is_training(node):
+            raise ModelError(
+                f"The program was exported in training mode: its {name.split('.')[0]} still trains. "
+                "Call model.eval() before torch.export.export."
+            )
+        node.meta["custom"] = {origin.CALL: str(Address("", 0, name, counts[name]))}
+        counts[name] += 1
+    return own
+
+
+def _is_training(node: torch.fx.Node) -> bool:
+    if not re.search("batch_norm|dropout", function_name(node.target)) or not hasattr(node.target, "_schema"):
+        return False
+    given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False))
+    has_effect = given.get("running_mean") is not None or given.get("p")
+    return bool(has_effect and (given.get("training") or given.get("train")))
+
+
+@contextlib.contextmanager
+def _exporting(what: str) -> Iterator[None]:
+    """Keep the exporter's chatter from the user, and turn its failures into one message."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "torch._export", "onnxscript")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            yield
+    except WorkbenchError:
+        raise
+    except Exception as error:  # the exporter's errors share no base class
+        raise ModelError(
+            f"{what} can't be exported to ONNX: {_gist(from_onnx._root_cause(error))} It must pass "
+            "torch.export.export, so no branch may depend on a tensor's values, and use only ops that ONNX has."
+        ) from error
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _gist(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".") + "."
+
+
+def _convert(program: ExportedProgram, what: str, output_names: list[str]) -> ir.Model:
+    with _exporting(what):
+        # The exporter's own optimiser would fold batch norms, and give the convolutions their names.
+        exported = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=OPSET, verbose=False)
+        assert exported is not None and exported.exported_program is not None
+        model = exported.model
+        common.InlinePass()(model)
+        for value in model.graph.initializers.values():
+            assert value.const_value is not None
+            value.const_value = ir.tensor(value.const_value.numpy().copy(), name=value.name)
+        fold_constants(model, onnx_shape_inference=True)
+        for tidy in (common.IdentityEliminationPass, common.RemoveUnusedNodesPass, common.RemoveUnusedOpsetsPass):
+            tidy()(model)
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _label(model, {node.name: node for node in exported.exported_program.graph.nodes})
+    if len(output_names) == len(model.graph.outputs):
+        for value, name in zip(model.graph.outputs, output_names, strict=True):
+            value.name = name
+    return model
+
+
+def _label(model: ir.Model, fx_nodes: Mapping[str, torch.fx.Node]) -> None:
+    """Replace the exporter's metadata, which holds stack traces and so the user's paths, with our own."""
+    visits: dict[tuple[str, str, str], list[ir.Node]] = defaultdict(list)
+    for node in model.graph.all_nodes():
+        found = re.match(r"%(\w+)", node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+        meta = fx_nodes[found[1]].meta if found and found[1] in fx_nodes and node.graph is model.graph else {}
+        visit, (path, class_path) = [("", ("", "")), *meta.get("nn_module_stack", {}).items()][-1]
+        node.metadata_props.clear()
+        node.name = None
+        path = "" if path.startswith("_empty_nn_module_stack") else re.sub(r"@\d+$", "", path)
+        node.metadata_props[names.OWNER] = path
+        if address := meta.get("custom", {}).get(origin.CALL):
+            node.metadata_props[origin.CALL] = address
+        if path:
+            visits[visit, path, class_path.rpartition(".")[2]].append(node)
+    containers = {scope for _, path, _ in visits for scope in names.scopes(path)}
+    for (_, path, class_name), members in visits.items():
+        weighted = [node for node in members if kind_of(node) in WEIGHTED_KINDS]
+        computing = [node for node in members if node.op_type not in _PLUMBING]
+        for node in () if path in containers else weighted or (computing or members)[-1:]:
+            node.metadata_props[nodes.SOURCE_CLASS] = class_name
+    for owner in (model, model.graph, *nodes.all_values(model)):
+        owner.metadata_props.clear()
+
+
+def _tensors(structure: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
+
+
+def _output_names(structure: Any) -> list[str]:
+    """The keys of a dict or named tuple; otherwise `output`, or `output_0` and so on."""
+    count = len(_tensors(structure))
+    fields = structure._asdict() if hasattr(structure, "_asdict") else structure
+    if isinstance(fields, Mapping):
+        keys = [str(key) for key, value in fields.items() if isinstance(value, torch.Tensor)]
+        if len(keys) == count:
+            return keys
+    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+
+
+def _name_axes(model: ir.Model, wanted: Mapping[str, Sequence[int | str | None]]) -> None:
+    """Give the exporter's symbols (`s77`) the user's names for them."""
+    renamed: dict[str, str] = {}
+    for value in model.graph.inputs:
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, ir.SymbolicDim) and dim.value:
+                given = wanted[value.name][axis] if value.name in wanted else None
+                default = f"{value.name}_{axis}" if axis else BATCH
+                renamed.setdefault(dim.value, given if isinstance(given, str) else default)
+
+    def rename(dim: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(dim, int) or dim.value is None:
+            return dim if isinstance(dim, int) else None
+        return re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), dim.value)
+
+    for value in nodes.all_values(model):
+        if value.shape is not None:
+            value.shape = ir.Shape([rename(dim) for dim in value.shape])
