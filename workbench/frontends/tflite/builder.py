@@ -86,7 +86,7 @@ class Builder:
     def constant(self, data: Any, dtype: Any = np.int64) -> ir.Value:
         name = f"{self.owner}/constant_{len(self.graph.initializers)}"
         tensor = ir.tensor(np.array(data, dtype, order="C", copy=None), name=name)
-        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.val(name, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -119,7 +119,7 @@ def _add_operator(b: Builder, op: Operator, origin: Origin) -> None:
     main = results[0].value.producer()
     if main is not None and results[0].value not in before and nodes.op_of(main) not in nodes.QDQ_OPS:
         main.metadata_props[nodes.SOURCE_CLASS] = op.kind
-        nodes.add_aliases(main, origin.absorbed)
+        nodes.add_aliases(main, [name for name in (op.outputs[0].name, *origin.absorbed) if name != origin.layer])
     for tensor, result in zip(op.outputs, results, strict=True):
         value = _activated(b, op, origin, result.value)
         if not (tensor.grid and tensor.grid.same_as(before.get(value))):

@@ -150,7 +150,7 @@ def _tensor(raw: Any, model: Any, content: bytes) -> Tensor:
         return tensor
     tensor.grid = _grid(raw.quantization, tensor)
     stored = _stored_bytes(model.buffers[raw.buffer], content) if model.buffers else np.empty(0, np.uint8)
-    if stored.size or 0 in shape:
+    if stored.size or (0 in dims and None not in dims):
         values = _unpack(stored, _PACKED_BITS[type_name]) if type_name in _PACKED_BITS else stored.view(tensor.dtype)
         if raw.sparsity is not None:
             values = _densify(values, shape, raw.sparsity)

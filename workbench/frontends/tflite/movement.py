@@ -115,7 +115,7 @@ def _mirror_pad(b: Builder, op: Operator) -> Held:
     if reflects or amounts.max() <= 1:
         pads = b.constant(amounts[axis_order(source.rank, first)].T.ravel())
         return Held(b.emit("Pad", x, pads, mode="reflect" if reflects else "edge"), first)
-    for axis in np.flatnonzero(amounts.any(axis=1)):
+    for axis in np.flatnonzero(amounts.any(axis=1)).tolist():
         picks = np.pad(np.arange(static((source.dims[axis],))[0]), amounts[axis], "symmetric")
         x = b.emit("Gather", x, b.constant(picks), axis=position(axis, source.rank, first))
     return Held(x, first)
