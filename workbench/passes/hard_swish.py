@@ -5,33 +5,37 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 from onnxscript.rewriter.rules.common import fuse_hardswish_rules
 
-from workbench.graph.nodes import constant
+from workbench.graph.nodes import attribute, constant, op_of
 
-_CONSTANTS = {"bias": 3, "clip_min": 0, "clip_max": 6, "divisor": 6, "factor": 1 / 6}
+_WANTED = {"bias": 3, "clip_min": 0, "clip_max": 6, "divisor": 6, "factor": 1 / 6, "alpha": 1 / 6, "beta": 0.5}
+_DEFAULTS = {"alpha": 0.2, "beta": 0.5}
 
 
 def match_hard_swish(model: ir.Model, last: ir.Node) -> ir.Value | str | None:
     """`x` if `last` computes `HardSwish(x)`, the reason if only a constant is off, and otherwise None."""
+    # The tracer also keeps matches whose constants a rule turns down, and those are our near matches.
+    tracer = pattern.MatchingTracer()
     for rule in _rules():
-        found = rule.match(model, last.graph, last, check_nodes_are_removable=False)
-        if not found or not _is_gated_product(found.nodes):
+        rule.match(model, last.graph, last, check_nodes_are_removable=False, tracer=tracer)
+    for info in (info for infos in tracer.best_matches_map.values() for info in infos):
+        found = info.match_result
+        # The set also has a rule for a bare HardSigmoid, which we leave in ops that have integer kernels.
+        if info.status == pattern.MatchStatus.NO_MATCH or all(op_of(node) != "Mul" for node in found.nodes):
             continue
-        for name, wanted in _CONSTANTS.items():
-            if name in found.bindings:
-                array = constant(found.bindings[name])
-                if array is None or array.size != 1 or abs(array.item() - wanted) > 1e-5 * wanted:
-                    return f"it has the form of a HardSwish, but its {name.replace('_', ' ')} is not {wanted:g}"
+        numbers = {name: constant(value) for name, value in found.bindings.items() if name in _WANTED}
+        for node in found.nodes:
+            if op_of(node) == "HardSigmoid":
+                numbers = {name: np.array(attribute(node, name, default)) for name, default in _DEFAULTS.items()}
+        for name, array in numbers.items():
+            if array is None or array.size != 1 or abs(array.item() - _WANTED[name]) > 1e-5 * _WANTED[name]:
+                return f"it has the form of a HardSwish, but its {name.replace('_', ' ')} is not {_WANTED[name]:g}"
         return found.bindings["x"]
     return None
-
-
-def _is_gated_product(matched: list[ir.Node]) -> bool:
-    """onnxscript's set also matches a bare HardSigmoid, which is no faster as one op and has no integer kernel."""
-    return len(matched) != 3
 
 
 def _gate(op: Any, x: Any, bias: Any, clip_min: Any, clip_max: Any) -> Any:

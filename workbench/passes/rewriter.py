@@ -172,18 +172,18 @@ class Rewriter:
     def bypass(self, node: ir.Node, value: ir.Value) -> None:
         """Remove a node whose first output equals `value`."""
         self.replace(node.outputs[0], value)
-        self.prune(node.outputs[0])
+        self.prune(node.outputs[0], keep=value)
 
     def alias(self, keeper: ir.Node, *absorbed: ir.Node) -> None:
         """Let `keeper` answer to the names of nodes whose work it has taken over."""
         nodes.add_aliases(keeper, [name for node in absorbed for name in (nodes.name_of(node), *nodes.aliases(node))])
 
-    def prune(self, *values: ir.Value | None) -> None:
+    def prune(self, *values: ir.Value | None, keep: ir.Value | None = None) -> None:
         """Remove each value that nothing reads, with everything that only it needed."""
         pending = list(values)
         while pending:
             value = pending.pop()
-            if value is None or is_read(value):
+            if value is None or value is keep or is_read(value):
                 continue
             node = value.producer()
             if node is None:
