@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Real
+
+from workbench.errors import RecipeError
+from workbench.quant.calibrators import Calibrator
 
 
 class Refinement:
@@ -11,7 +15,18 @@ class Refinement:
 
 @dataclass(frozen=True)
 class Equalize(Refinement):
-    """Evens out the ranges of channels by moving factors between neighbouring layers."""
+    """Evens out the ranges of channels by moving factors between neighbouring layers.
+
+    Args:
+        strength: At 1 the activations' channels become even, at 0 the weights that read them; 0.5 shares the burden.
+    """
+
+    strength: float = 0.5
+
+    def __post_init__(self) -> None:
+        if isinstance(self.strength, bool) or not isinstance(self.strength, Real) or not 0 <= self.strength <= 1:
+            raise RecipeError(f"Equalize takes a strength from 0 to 1, such as 0.5, not {self.strength!r}.")
+        object.__setattr__(self, "strength", float(self.strength))
 
 
 @dataclass(frozen=True)
@@ -21,7 +36,22 @@ class CorrectBias(Refinement):
 
 @dataclass(frozen=True)
 class OptimizeRounding(Refinement):
-    """Rounds weights so that their errors cancel in the layer's output."""
+    """Searches the ranges of weights, and rounds them so that their errors cancel in the layer's output."""
 
 
 REFINEMENTS: dict[str, type[Refinement]] = {kind.__name__: kind for kind in (Equalize, CorrectBias, OptimizeRounding)}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One model that `Recipe.best()` built and judged.
+
+    Args:
+        step: What it added to the best model so far. The first trial is the recipe's calibrator alone.
+        sqnr_db: On the held-out samples.
+        kept: Whether the step is part of the final model.
+    """
+
+    step: Refinement | Calibrator
+    sqnr_db: float
+    kept: bool
