@@ -1,0 +1,130 @@
+"""Blocks that answer a gesture. After a callback, the function that made the control runs again.
+
+Those that need a kernel are left out of a report. A `Switch` works there too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from markupsafe import Markup
+
+from workbench.views.sheet import Block, Content, Sheet, tag
+
+
+@dataclass(frozen=True)
+class Button(Block):
+    label: str
+    on_click: Callable[[], object]
+    _: KW_ONLY
+    primary: bool = False
+    enabled: bool = True
+    hint: str | None = None
+
+    def html(self, sheet: Sheet) -> Markup:
+        action = sheet.action(self.label, lambda _: self.on_click())
+        style = "qw-primary" if self.primary else None
+        button = tag("button", self.label, class_=style, data_act=action, disabled=not self.enabled, title=self.hint)
+        return button if action else Markup()
+
+
+@dataclass(frozen=True)
+class Checkbox(Block):
+    """A value of None shows as partly checked."""
+
+    label: str
+    value: bool | None
+    on_change: Callable[[bool], object]
+
+    def html(self, sheet: Sheet) -> Markup:
+        action = sheet.action(self.label, self.on_change)
+        box = tag("input", type="checkbox", checked=bool(self.value), data_mixed=self.value is None, data_act=action)
+        return tag("label", box, self.label, class_="qw-control") if action else Markup()
+
+
+@dataclass(frozen=True)
+class Select(Block):
+    """A drop-down. `on_change` gets the option itself. A value that is no option shows as a dash."""
+
+    label: str
+    options: Sequence[Any]
+    value: Any
+    on_change: Callable[[Any], object]
+
+    def html(self, sheet: Sheet) -> Markup:
+        by_text = {str(option): option for option in self.options}
+        action = sheet.action(self.label, lambda text: self.on_change(by_text[text]))
+        select = dropdown(self.label, list(by_text), str(self.value), data_act=action)
+        return select if action else Markup()
+
+
+def dropdown(label: str, options: Sequence[str], chosen: str, **attributes: object) -> Markup:
+    entries = [tag("option", option, value=option, selected=option == chosen) for option in options]
+    dash = None if chosen in options else tag("option", "–", selected=True, disabled=True)
+    return tag(
+        "label", tag("span", label), tag("select", dash, *entries, aria_label=label, **attributes), class_="qw-control"
+    )
+
+
+@dataclass(frozen=True)
+class Slider(Block):
+    label: str
+    low: float
+    high: float
+    value: float
+    on_change: Callable[[Any], object]
+    step: float = 1
+
+    def html(self, sheet: Sheet) -> Markup:
+        action = sheet.action(self.label, self.on_change)
+        limits = {"min": self.low, "max": self.high, "step": self.step, "value": self.value}
+        slider = tag("input", type="range", aria_label=self.label, data_act=action, **limits)
+        parts = tag("span", self.label), slider if action else None, tag("output", f"{self.value:g}")
+        return tag("label", *parts, class_="qw-control")
+
+
+@dataclass(frozen=True)
+class Switch(Block):
+    """One of several contents. Give a function for a content that is slow: a widget calls only the chosen one's.
+
+    Args:
+        key: Where the choice is kept: `view.get(key)`. It labels a `menu`, less any `prefix: `.
+        style: A row of `buttons`, a drop-down `menu`, or numbered `steps` with previous and next.
+        default: The option shown first, if not the first one.
+    """
+
+    key: str
+    options: Mapping[str, Content | Callable[[], Content]]
+    _: KW_ONLY
+    style: Literal["buttons", "menu", "steps", "tabs"] = "buttons"
+    default: str | None = None
+
+    def html(self, sheet: Sheet) -> Markup:
+        names = list(self.options)
+        if not names:
+            return Markup()
+        chosen = next(name for name in (sheet.view.get(self.key), self.default, names[0]) if name in self.options)
+        action = sheet.action(self.key, sheet.view.setter(self.key))
+        panes = [
+            tag("div", self._pane(sheet, name), class_="qw-pane", data_pane=name, hidden=name != chosen)
+            for name in (names if sheet.mode == "page" else [chosen])
+        ]
+        bar = tag("div", self._chooser(sheet, names, chosen), class_=f"qw-chooser qw-{self.style}")
+        return tag("div", bar, *panes, class_="qw-switch", data_switch=self.key, data_turn=action)
+
+    def _pane(self, sheet: Sheet, name: str) -> Markup:
+        content = self.options[name]
+        return sheet.draw(lambda _: content()) if callable(content) else sheet.render(content)
+
+    def _chooser(self, sheet: Sheet, names: list[str], chosen: str) -> Markup:
+        if sheet.mode == "still":
+            return tag("b", chosen)
+        if self.style == "menu":
+            return dropdown(self.key.rpartition(": ")[2], names, chosen, data_options=True)
+        buttons = [tag("button", n, role="tab", data_option=n, aria_selected=str(n == chosen).lower()) for n in names]
+        if self.style == "steps":
+            arrows = [("‹", "-1", "Previous step"), ("›", "1", "Next step")]
+            buttons[:0] = [tag("button", arrow, data_step=step, aria_label=label) for arrow, step, label in arrows]
+        return tag("div", *buttons, role="tablist")

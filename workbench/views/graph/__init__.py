@@ -1,0 +1,1 @@
+"""From a Model to what the renderer in `extensions/graph-view` draws."""

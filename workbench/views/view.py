@@ -1,0 +1,86 @@
+"""`View`: what a plug-in function reads, and how its controls answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+SELECTION = "selection"
+EXPERIMENT = "experiment"
+
+
+class Editable(Protocol):
+    """The part of a Bench that views use."""
+
+    recipe: Any
+    target: Any
+    selection: list[str]
+
+    @property
+    def can_undo(self) -> bool: ...
+    @property
+    def can_redo(self) -> bool: ...
+    def undo(self) -> Any: ...
+    def redo(self) -> Any: ...
+    def snapshot(self) -> Any: ...
+    def subscribe(self, callback: Callable[[str], None]) -> Callable[[], None]: ...
+
+
+@dataclass
+class View:
+    """The state of one display. A function runs again when something that it read here changes.
+
+    Args:
+        live: Whether a kernel will answer controls. In a report none will, and nobody can press a button.
+        read: What the function has read so far, and the value that it saw.
+    """
+
+    state: dict[str, Any] = field(default_factory=dict)
+    live: bool = False
+    bench: Editable | None = None
+    read: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, experiment: Any) -> View:
+        """A view of one experiment, with no kernel behind it."""
+        return cls({EXPERIMENT: experiment})
+
+    @property
+    def experiment(self) -> Any:
+        """The immutable `bench.snapshot()` that is being drawn; None in the display of a lone value."""
+        return self.get(EXPERIMENT)
+
+    @property
+    def selection(self) -> tuple[str, ...]:
+        return self.get(SELECTION, ())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.read.setdefault(key, self.state.get(key))
+        return default if value is None else value
+
+    def set(self, key: str, value: Any) -> None:
+        """For a control's callback: remember `value` in this display."""
+        self.state[key] = value
+
+    def setter(self, key: str) -> Callable[[Any], None]:
+        return lambda value: self.set(key, value)
+
+    def edit(self, change: Callable[[Any], Any]) -> None:
+        """For a control's callback: replace the recipe with `change(recipe)`, as one step of the history."""
+        if self.bench is not None:
+            self.bench.recipe = change(self.bench.recipe)
+
+    def select(self, names: Iterable[str]) -> None:
+        """For a control's callback: select nodes. The Bench hears of those that are its layers."""
+        chosen = tuple(dict.fromkeys(names))
+        if self.bench is not None:
+            layers = self.state[EXPERIMENT].model.layers
+            self.bench.selection = [name for name in chosen if name in layers]
+        self.set(SELECTION, chosen)
+
+    @property
+    def outdated(self) -> bool:
+        now = ((self.state.get(key), seen) for key, seen in list(self.read.items()))
+        plain = (str, int, float, tuple)
+        return any(new is not old and not (isinstance(new, plain) and new == old) for new, old in now)

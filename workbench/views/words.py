@@ -1,0 +1,59 @@
+"""Numbers and shapes as people read them."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+import onnx_ir as ir
+import pandas as pd
+from tqdm import tqdm
+
+
+def cell(value: object) -> str:
+    """Any value of a table. A missing one is blank."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    if isinstance(value, Real):
+        number = float(value)
+        return "" if math.isnan(number) else f"{number:,.0f}" if 1e4 <= abs(number) < 1e15 else f"{number:.4g}"
+    return "" if value is None or value is pd.NA else str(value)
+
+
+def size(count: float) -> str:
+    """`78.2 KiB`."""
+    return f"{count:.0f} B" if count < 1000 else _spaced(tqdm.format_sizeof(count, "iB", 1024)).replace("k", "K")
+
+
+def _spaced(text: str) -> str:
+    return f"{text[:-3]} {text[-3:]}"
+
+
+def amount(count: float) -> str:
+    """`201k`."""
+    return f"{count:.0f}" if count < 1000 else tqdm.format_sizeof(count)
+
+
+def decibels(value: float) -> str:
+    return "exact" if value == math.inf else f"{value:.1f} dB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shape(value: ir.Value | None) -> str:
+    """`N×3×224×224`. A dynamic dimension whose name is long, or made up by shape inference, is `?`."""
+    if value is None or value.shape is None:
+        return ""
+    sizes = [str(dim) if isinstance(dim, int) else dim.value or "?" for dim in value.shape]
+    return "×".join("?" if size.startswith("unk") or len(size) > 10 else size for size in sizes) or "scalar"
+
+
+def dtype(value: ir.Value) -> str:
+    return "" if value.dtype is None else {"FLOAT": "float32"}.get(value.dtype.name, value.dtype.name.lower())
