@@ -24,11 +24,6 @@ Shapes = Mapping[str, Sequence[int]]
 _Dims = tuple[int, ...]
 
 
-def ops_table(stages: Mapping[str, Model], input_shapes: Shapes | None = None) -> pd.DataFrame:
-    """One row for each op type, and the columns `(stage, measure)`. See `node_costs` for the measures."""
-    return by_op({stage: node_costs(model, input_shapes) for stage, model in stages.items()})
-
-
 def by_op(costs: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """Sum the `node_costs` of each stage. A sum of MACs is missing if one of its terms is."""
     import pandas as pd

@@ -1,0 +1,48 @@
+"""Rewrite a model, checking each pass on random inputs, and say what was rewritten or refused."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+from workbench.cli.shared import refuse_overwrite
+
+if TYPE_CHECKING:
+    from workbench.passes.engine import Step
+
+_SHOWN_NOTES = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, TFLite, Keras or .pt2 file")
+    parser.add_argument("-o", "--output", metavar="OUT.onnx", help="write the rewritten model")
+    parser.add_argument("--json", action="store_true", help="print the whole trace as one object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from workbench.loading import as_model
+    from workbench.passes import prepare
+
+    refuse_overwrite(args)
+    trace = prepare(as_model(args.model), verify=True)
+    written = args.output and trace.model.save(args.output)
+    if args.json:
+        print(json.dumps(trace.to_dict()))
+        return
+    for step in trace:
+        _print_step(step)
+    print(f"{len(trace.source.layers)} layers before, {len(trace.model.layers)} after")
+    if written:
+        print(f"wrote {written}")
+
+
+def _print_step(step: Step) -> None:
+    print(repr(step) if step.rewrites or step.refusals else f"{step.name}: nothing to do")
+    if step.unverified:
+        print(f"  {step.unverified}")
+    for prefix, notes in (("", step.rewrites), ("refused ", step.refusals)):
+        for note in notes[:_SHOWN_NOTES]:
+            print(f"  {prefix}{note.layer!r}: {note.text}")
+        if len(notes) > _SHOWN_NOTES:
+            print(f"  and {len(notes) - _SHOWN_NOTES} more {prefix}(--json lists them all)")
