@@ -12,7 +12,7 @@ from typing import Any
 _HOMES = {
     "bench": ["Bench"],
     "errors": ["AccuracyWarning", "WorkbenchError"],
-    "loading": ["load", "load_demo", "op_frequencies"],
+    "loading": ["diff", "load", "load_demo", "op_frequencies"],
     "passes.padding": ["explicit_padding"],
     "quant": ["cases"],
     "quant.calibrators": ["MSE", "Entropy", "MinMax", "Percentile"],
@@ -22,6 +22,8 @@ _HOMES = {
     "quant.stats": ["Stats"],
     "quant.target": ["OpRule", "Target"],
     "quant.targets.ethos_u": ["EthosU"],
+    "views.compare": ["compare"],
+    "views.padding": ["padding_explorer"],
 }
 _HOME_OF = {name: f"workbench.{home}" for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

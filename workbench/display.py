@@ -11,3 +11,6 @@ class Displayable:
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         return import_module("workbench.views.display").mimebundle(self)
+
+    def _ipython_display_(self) -> None:
+        import_module("workbench.views.display").show(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -17,10 +18,13 @@ from workbench.data.dataset import Dataset
 from workbench.errors import WorkbenchError
 from workbench.frontends import load_model
 from workbench.frontends.from_onnx import InputShapes
+from workbench.graph import diff as graph_diff
 from workbench.graph import frequencies
 from workbench.graph.model import Model
+from workbench.passes import Trace
 from workbench.quant.quantized import Quantized
 from workbench.quant.recipe import Recipe
+from workbench.quant.stats import Stats
 from workbench.quant.target import Target
 from workbench.quant.targets import find_target
 from workbench.runtime.session import DEFAULT_RUNTIME, Runtime
@@ -38,6 +42,7 @@ def load(
     providers: Sequence[Any] | None = None,
     threads: int | None = None,
     executor: Executor | None = None,
+    stats: Stats | files.PathLike | None = None,
 ) -> Bench:
     """Open a model. Neither it nor the data is ever modified.
 
@@ -53,6 +58,7 @@ def load(
         providers: ONNX Runtime's execution providers, for the passes over data.
         threads: Threads per running model. By default, one per core.
         executor: Spreads calibration, sensitivity and search over its workers.
+        stats: Saved statistics of this model, or their file, in place of a calibration pass.
     """
     for name, count in {"keep": keep, "threads": 1 if threads is None else threads}.items():
         if not isinstance(count, Integral) or count < 1:
@@ -69,6 +75,8 @@ def load(
     dataset = None if data is None else Dataset(data, model)
     samples = None if dataset is None else dataset.head(keep)
     workspace = Workspace(model, dataset, samples, runtime, executor, source, preprocess)
+    if stats is not None:
+        workspace = replace(workspace, stats=Stats.load(stats) if isinstance(stats, str | os.PathLike) else stats)
     return Bench(Experiment(workspace, Recipe() if recipe is None else recipe, chosen))
 
 
@@ -83,9 +91,14 @@ def as_model(source: Any, input_shapes: InputShapes | None = None, example: Any 
     """`load_model`, which also takes our own results."""
     if isinstance(source, Bench):
         source = source.source
-    return load_model(source.model if isinstance(source, Quantized) else source, input_shapes, example)
+    return load_model(source.model if isinstance(source, Quantized | Trace) else source, input_shapes, example)
 
 
 def op_frequencies(model: Any) -> dict[str, int]:
     """How often each primitive op that the outputs depend on stands in the model, as it is given."""
     return frequencies.op_frequencies(as_model(model))
+
+
+def diff(a: Any, b: Any) -> graph_diff.Diff:
+    """What differs between two models, node by node."""
+    return graph_diff.diff(as_model(a), as_model(b))

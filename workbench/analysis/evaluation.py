@@ -132,9 +132,9 @@ def top_classes(answers: Answers) -> np.ndarray:
 
 def class_labels(labels: np.ndarray, answers: int) -> np.ndarray:
     """Labels as one class index per answer, from indices or one-hot rows."""
-    if labels.size != answers and labels.ndim > 1 and labels.size // labels.shape[-1] == answers:
-        if np.allclose(labels.sum(-1), 1, atol=1e-3):
-            labels = labels.argmax(-1)
+    rows = labels.ndim > 1 and labels.size != answers and labels.size // labels.shape[-1] == answers
+    if rows and np.allclose(labels.sum(-1), 1, atol=1e-3):
+        labels = labels.argmax(-1)
     if labels.size != answers or labels.dtype.kind not in "fbiu" or np.any(labels != np.round(labels.astype(float))):
         raise DataError(
             f"The labels ({labels.dtype}, shape {list(labels.shape)}) are not one class index for each of the model's "

@@ -25,8 +25,11 @@ from workbench.runtime.session import Runtime
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.analysis.search import Search
+    from workbench.analysis.sensitivity import Sensitivity
     from workbench.npu import Compiled
-    from workbench.passes.engine import Pass, Trace
+    from workbench.passes.custom import UserPass
+    from workbench.passes.engine import Trace
 
 _KEPT_EXPERIMENTS = 4
 
@@ -153,7 +156,11 @@ class Bench(Displayable):
         return self.snapshot().evaluate(x, labels, metric=metric)
 
     def passes(
-        self, *, only: str | Sequence[str] | None = None, skip: str | Sequence[str] = (), extra: Sequence[Pass] = ()
+        self,
+        *,
+        only: str | Sequence[str] | None = None,
+        skip: str | Sequence[str] = (),
+        extra: UserPass | Sequence[UserPass] = (),
     ) -> Trace:
         """Run the rewrite passes, comparing the outputs before and after each. `extra` adds your own."""
         options = {"only": only, "skip": skip or None, "extra": extra or None}
@@ -162,6 +169,37 @@ class Bench(Displayable):
     def ops(self) -> pd.DataFrame:
         """Count, parameters and MACs by op type, in the source, rewritten and quantized model."""
         return self.snapshot().ops()
+
+    def sensitivity(self, *, samples: int | None = None) -> Sensitivity:
+        """Rank the layers by what quantizing their weights, and their activations, does to the model's output.
+
+        Args:
+            samples: How many of the kept samples to run. By default 8 to 128: the larger the model, the fewer.
+        """
+        return self.snapshot().sensitivity(samples)
+
+    def optimize(
+        self,
+        x: Any,
+        labels: Any = None,
+        *,
+        max_drop: float | None = None,
+        min_sqnr: float | None = None,
+        minimize: str = "size",
+        metric: Metric | None = None,
+    ) -> Search:
+        """Find the cheapest recipe within an accuracy budget. The Bench keeps its own until you adopt one.
+
+        Args:
+            x: Evaluation samples. Two thirds steer the search, and the rest only check its result.
+            max_drop: The largest loss of score against float: 0.01 is one point of accuracy.
+            min_sqnr: The lowest output SQNR in dB, which needs no labels.
+            minimize: "size", "latency", or on an Ethos-U target "cycles" or "flash".
+            metric: `metric(outputs, labels)` gives a score, higher for better, in place of top-1 accuracy.
+        """
+        return self.snapshot().optimize(
+            x, labels, minimize=minimize, adopt=self._edit, max_drop=max_drop, min_sqnr=min_sqnr, metric=metric
+        )
 
     def compile(self) -> Compiled:
         """The integer `.tflite` and, for an Ethos-U target, Vela's output with its cost by layer."""

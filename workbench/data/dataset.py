@@ -125,8 +125,24 @@ class Dataset:
             seen += chunk.count
             if seen >= stop:
                 break
+        return self._holding(kept)
+
+    def take(self, wanted: Callable[[int], bool]) -> Dataset:
+        """The samples whose position is `wanted`, held in memory."""
+        kept, seen = [], 0
+        for chunk in self._chunks():
+            rows = [row for row in range(chunk.count) if wanted(seen + row)]
+            if rows and not chunk.whole:
+                labels = None if chunk.labels is None else chunk.labels[rows]
+                kept.append(Batch({name: array[rows] for name, array in chunk.feed.items()}, len(rows), labels))
+            elif rows:
+                kept.append(chunk)
+            seen += chunk.count
+        return self._holding(kept)
+
+    def _holding(self, chunks: list[Batch]) -> Dataset:
         part = copy.copy(self)
-        part._chunks, part.count = kept.__iter__, sum(chunk.count for chunk in kept)
+        part._chunks, part.count = chunks.__iter__, sum(chunk.count for chunk in chunks)
         return part
 
     def _fitted(self, item: Any) -> tuple[list[tuple[InputSpec, Any, Fit]], Any]:

@@ -51,8 +51,23 @@ def adopt(model: ir.Model, name: str, input_shapes: InputShapes | None = None) -
     assign_names(model)
     if input_shapes is not None:
         _set_input_shapes(model, input_shapes)
-    infer_shapes(model)
+    _infer_afresh(model)
     return Model(model, name)
+
+
+def _infer_afresh(model: ir.Model) -> None:
+    """Stored shapes go stale when someone edits an input's, and a stale one would be folded into the graph.
+
+    So they are believed only where ONNX can't infer them: after a custom op, and for the rank of an output.
+    """
+    stored = {output: output.shape for output in model.graph.outputs}
+    for node in model.graph.all_nodes():
+        for output in node.outputs if onnx.defs.has(node.op_type, node.domain) else ():
+            output.shape = None
+    infer_shapes(model)
+    for output, shape in stored.items():
+        if output.shape is None and shape is not None:
+            output.shape = ir.Shape([None] * len(shape))
 
 
 def _parse(content: bytes, what: str) -> onnx.ModelProto:
@@ -145,6 +160,3 @@ def _set_input_shapes(model: ir.Model, shapes: InputShapes) -> None:
                 "Only dynamic dimensions can be set."
             )
         inputs[name].shape = ir.Shape(shape)
-    for node in model.graph.all_nodes():
-        for output in node.outputs:
-            output.shape = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -122,6 +123,13 @@ class Model(Displayable):
             return self.ir
         return ir.external_data.load_to_model(self.clone())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (ir.to_proto(self._self_contained()).SerializeToString(), self.name)
+
     def __repr__(self) -> str:
         ends = " → ".join(", ".join(f"{v.name} {v.shape}" for v in side) for side in (self.inputs, self.outputs))
         return f"<Model {self.name!r}: {len(self.layers)} layers, {ends}>"
+
+
+def _unpickled(content: bytes, name: str) -> Model:
+    return Model(ir.from_proto(onnx.load_from_string(content)), name)

@@ -77,7 +77,17 @@ class _Writer:
         for name, value in list(graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
                 del graph.initializers[name]
+        if self.model.opset == 21 and not self._needs_opset_21():
+            self.model.ir.opset_imports[""] = 20
         return Model(self.model.ir, self.model.name)
+
+    def _needs_opset_21(self) -> bool:
+        """Opset 21 only adds types to 20, but for one op. From 21 on, ONNX Runtime fails to optimise some int8 graphs."""
+        if any(site.scheme.bits == 16 or site.scheme.packed or site.scheme.block_size for site in self.plan.all_sites):
+            return True
+        new_types = (ir.DataType.INT4, ir.DataType.UINT4)
+        changed = any(layer.op in ("GroupNormalization", "QLinearMatMul") for layer in self.model.layers.values())
+        return changed or any(value.dtype in new_types for value in self.model.values.values())
 
     def _needs_guard(self, layer: Layer, decision: Decision) -> bool:
         """ONNX Runtime quantizes whatever it finds between a DQ and a Q, float weights and biases included."""
@@ -208,9 +218,9 @@ def _float_tail(model: Model, plan: Plan) -> set[str]:
     """The layers after which there is no quantizer and no product, so nothing that a runtime could make integer."""
     tail: set[str] = set()
     for layer in reversed(model.layers.values()):
-        if not plan.decisions[layer.name].sites and layer.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            if all(reader.name in tail for value in layer.outputs for reader in model.consumers(value)):
-                tail.add(layer.name)
+        inert = not plan.decisions[layer.name].sites and layer.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+        if inert and all(reader.name in tail for value in layer.outputs for reader in model.consumers(value)):
+            tail.add(layer.name)
     return tail
 
 

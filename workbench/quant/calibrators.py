@@ -72,7 +72,8 @@ class MSE(Calibrator):
     def _clip(self, stats: TensorStats, scheme: Scheme, low: float, high: float) -> tuple[float, float]:
         lower, upper, counts = stats.bins()
         # Sampling may have missed the extremes, and they are what clipping costs most.
-        values, weights = np.r_[stats.low, (lower + upper) / 2, stats.high], np.r_[1.0, counts, 1.0]
+        values = np.r_[stats.low, (lower + upper) / 2, stats.high]
+        weights = np.r_[float(stats.low < lower[0]), counts, float(stats.high > upper[-1])]
         shares = np.geomspace(1, 1 / 64, 96)
         levels = scheme.limits[1] - scheme.limits[0]
         if scheme.symmetric:

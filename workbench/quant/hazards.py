@@ -34,10 +34,17 @@ class Hazard:
 
 @dataclass(frozen=True)
 class Hazards:
-    """By tensor name, and for weights that 8 bits would ruin, by layer name."""
+    """What needs protection.
+
+    Args:
+        tensors: By tensor name.
+        weights: By layer name, why 8-bit weights would ruin it.
+        faint: By layer name, a Softmax or Sigmoid whose results are too small for a grid that is fixed at 0 to 1.
+    """
 
     tensors: dict[str, Hazard] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)
+    faint: dict[str, Hazard] = field(default_factory=dict)
 
 
 def find_hazards(model: Model, stats: Stats | None) -> Hazards:
@@ -63,6 +70,7 @@ class _Finder:
         for layer in self.layers:
             self._check_mask(layer)
             self._check_factors(layer)
+            self._check_faint(layer)
             self._check_reader(layer, raw=layer.node.inputs[0] not in learned if layer.node.inputs else False)
             if layer.weight is not None or learned.intersection(layer.node.inputs):
                 learned.update(layer.outputs)
@@ -84,6 +92,14 @@ class _Finder:
                 for name in (name_of(value) for value in path if value is not None):
                     reason = f"{name!r} holds an attention mask of {-peak:.3g}, which would leave the scores few steps"
                     self.found.tensors.setdefault(name, Hazard(reason, fatal=peak >= 1000))
+
+    def _check_faint(self, layer: Layer) -> None:
+        if layer.op in ("Softmax", "Sigmoid") and (stats := self.stats.get(layer.output.name)) is not None:
+            _, values, counts = stats.bins()
+            predicted = _decibels(counts @ values**2, counts @ np.minimum(values**2, 256.0**-2 / 12))
+            if predicted < LEAST_SQNR + 3:
+                reason = f"its results are so small that steps of 1/256 would keep {predicted:.0f} dB"
+                self.found.faint[layer.name] = Hazard(reason)
 
     def _check_factors(self, layer: Layer) -> None:
         """A constant factor that rounds to nothing silences its whole channel."""

@@ -76,8 +76,10 @@ def read_plan(model: Model, bare: Model, target: Target) -> tuple[Plan, dict[Sit
                 encodings[sites[-1].key] = encoding
         reason = node.metadata_props.get(nodes.LEFT_IN_FLOAT) or (_REASON if sites else "float in the loaded model")
         integer = any(site.role == "weight" for site in sites) or (bool(sites) and reason == _REASON)
-        decisions[layer.name] = Decision(layer.name, integer, reason, tuple(sites), quantizable=False)
-        if last is not layer and sites:
+        bias = layer.bias_slot and _producer(original[layer.bias_slot[0].name], layer.bias_slot[1])
+        integer_bias = op_of(bias) == DQ
+        decisions[layer.name] = Decision(layer.name, integer, reason, tuple(sites), None, False, integer_bias)
+        if last is not layer and integer and any(site.role == "output" for site in sites):
             reason = f"runs inside the kernel of {layer.name!r}"
             decisions[last.name] = Decision(last.name, True, reason, fused_into=layer.name, quantizable=False)
     return Plan(target, {name: decisions[name] for name in bare.layers}), encodings

@@ -106,6 +106,12 @@ class _Placer:
             return "its result is not a real number"
         if rule is None:
             return f"target '{self.target.name}' has no integer kernel for {layer.op}"
+        if layer.op == "AveragePool" and all(
+            nodes.attribute(layer.node, a) for a in ("ceil_mode", "count_include_pad")
+        ):
+            return "integer kernels average a partial last window wrongly when padding counts"
+        if layer.op == "AveragePool" and set(nodes.attribute(layer.node, "dilations", [1])) != {1}:
+            return "there is no integer kernel for a dilated average"
         if layer.weight is not None and not nodes.is_constant(layer.weight):
             return "its weights are computed, not stored: turn the pass fold_constants back on"
         if layer.weight is None and all(nodes.is_constant(layer.node.inputs[i]) for i in _operands(layer, rule)):
@@ -175,6 +181,8 @@ class _Placer:
         hazard = hazard_in([layer.node.inputs[index] for index in choice.inputs])
         if hazard is None and (hazard := hazard_in([*choice.outputs])) and choice.rule.output == "optional":
             return replace(choice, outputs=(), fused=None)
+        if hazard is None and choice.rule.fixed_output and not wish.named and choice.activations.bits == 8:
+            hazard = self.hazards.faint.get(layer.name)
         if hazard is None:
             return choice
         # On a microcontroller, float means leaving the NPU, so 16 bits come first.

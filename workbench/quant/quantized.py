@@ -15,6 +15,7 @@ from workbench.display import Displayable
 from workbench.graph.model import Model
 from workbench.quant.arithmetic import Encoding
 from workbench.quant.plan import Plan, SiteKey
+from workbench.quant.refinements import Trial
 from workbench.quant.validate import Validation, validate
 from workbench.runtime.batching import run_on
 from workbench.runtime.session import DEFAULT_RUNTIME, Runtime, Session
@@ -28,6 +29,7 @@ class Quantized(Displayable):
         model: The Q/DQ graph.
         float_model: The float graph whose tensors those of `model` approximate, name by name.
         encodings: The scale and zero point of each site, by (layer, role, index).
+        trials: With `Recipe.best()`, each step that was tried, its SQNR on held-out samples, and whether it was kept.
     """
 
     model: Model
@@ -35,6 +37,7 @@ class Quantized(Displayable):
     plan: Plan
     encodings: Mapping[SiteKey, Encoding]
     runtime: Runtime = DEFAULT_RUNTIME
+    trials: tuple[Trial, ...] = ()
 
     @property
     def size_bytes(self) -> int:

@@ -55,8 +55,8 @@ class Rule:
     activations: Scheme | bool | None = None
 
     def __post_init__(self) -> None:
-        for text in (*self.names, self.op, self.regex):
-            if not isinstance(text, str | None):
+        for text in (*self.names, *(each for each in (self.op, self.regex) if each is not None)):
+            if not isinstance(text, str):
                 raise RecipeError(f"A layer name, op or regex must be a string, not {text!r}.")
         object.__setattr__(self, "names", tuple(map(str, self.names)))
         try:

@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
+from workbench import files
 from workbench.display import Displayable
 
 SAMPLED_VALUES = 2**14
@@ -182,6 +184,18 @@ class Stats(Mapping[str, TensorStats], Displayable):
     def merge(self, other: Stats) -> Stats:
         tensors = {name: stats.merge(other[name]) for name, stats in self.tensors.items()}
         return Stats(self.fingerprint, self.samples + other.samples, tensors)
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write a versioned `.npz`, for `wb.load(..., stats=path)`."""
+        from workbench.quant.stats_file import to_bytes
+
+        return files.write_file(path, to_bytes(self))
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> Stats:
+        from workbench.quant.stats_file import load
+
+        return load(Path(path).expanduser())
 
     def __repr__(self) -> str:
         return f"<Stats of {len(self)} tensors over {self.samples} samples>"

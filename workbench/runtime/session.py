@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from workbench.errors import ModelError, WorkbenchError
@@ -72,10 +73,16 @@ class Session:
             model.graph.outputs.clear()
             model.graph.outputs.extend(wanted)
         self.outputs = [name_of(value) for value in model.outputs]
+        # From opset 21, this optimiser writes int8 quantizers that the next one turns into an invalid graph.
+        faulty = ["QDQPropagationTransformer"] if model.opset >= 21 and _has_int8_activations(model) else []
         content = model.to_proto().SerializeToString()
         try:
             self._session = ort.InferenceSession(
-                content, options or runtime.options(optimize), list(runtime.providers), enable_fallback=False
+                content,
+                options or runtime.options(optimize),
+                list(runtime.providers),
+                enable_fallback=False,
+                disabled_optimizers=faulty,
             )
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise ModelError(f"ONNX Runtime can't load '{model.name}': {error}") from error
@@ -86,3 +93,8 @@ class Session:
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             raise ModelError(f"'{self.name}' fails on inputs of shape {shapes}: {error}") from error
+
+
+def _has_int8_activations(model: Model) -> bool:
+    quantizers = (node for node in model.graph.all_nodes() if node.op_type == "QuantizeLinear")
+    return any(node.outputs[0].dtype == ir.DataType.INT8 for node in quantizers)
