@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.errors import DataError, ModelError, did_you_mean
 from workbench.frontends.from_onnx import InputShapes
+from workbench.graph.model import Model
 
 Dims = tuple[int | str | None, ...]
 BATCH = "batch"
@@ -106,3 +107,12 @@ def _array(name: str, value: object) -> np.ndarray:
     if array.dtype.kind not in "fiub" or not array.size:
         raise DataError(f"The data for {name!r} is empty or not numeric: {array.dtype} {list(array.shape)}.")
     return array
+
+
+def inputs_of(model: Model) -> list[InputSpec]:
+    """The inputs of a converted model."""
+    specs = []
+    for value in model.inputs:
+        dims = tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
+        specs.append(InputSpec(value.name or "", dims, np.dtype(value.dtype.numpy() if value.dtype else np.float32)))
+    return specs

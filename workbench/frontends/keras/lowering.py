@@ -106,8 +106,10 @@ def lower(to: Lowering, args: tuple, kwargs: dict[str, Any]) -> Slot | None:
         return None
     result = rule(to, *given.values())
     if result is not None and to.steps:
-        mains = [index for index, step in enumerate(to.steps) if step.kernel] or [0 if rule in _MAIN_FIRST else -1]
-        for index in mains:
+        # A sum of three inputs is two steps. Neither takes the layer's name, so that it means both.
+        chained = len(slots) > 2 and rule is not _attention
+        mains = [index for index, step in enumerate(to.steps) if step.kernel or chained]
+        for index in mains or [0 if rule in _MAIN_FIRST else -1]:
             to.steps[index] = replace(to.steps[index], layer=layer)
     return result
 

@@ -14,7 +14,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from workbench.errors import ModelError
 from workbench.frontends import from_onnx, origin
-from workbench.frontends.example import BATCH, InputSpec
+from workbench.frontends.example import BATCH, inputs_of
 from workbench.frontends.from_onnx import InputShapes
 from workbench.frontends.keras import tracing
 from workbench.graph import names, nodes
@@ -52,10 +52,7 @@ def load_saved_model(folder: Path, input_shapes: InputShapes | None) -> Model:
     # Keras 2 names its variables by TensorFlow's scopes. Keras 3 keeps its own list of them.
     _set_owners(model, numbered=hasattr(loaded, "_all_variables") and not hasattr(loaded, "keras_api"))
     result = from_onnx.adopt(model, folder.resolve().name, input_shapes)
-    specs = [
-        InputSpec(nodes.name_of(v), nodes.dims(v) or (), (v.dtype or ir.DataType.FLOAT).numpy()) for v in result.inputs
-    ]
-    feed = {spec.name: spec.array(2) for spec in specs}
+    feed = {spec.name: spec.array(2) for spec in inputs_of(result)}
     with tracing.converting(f"The SavedModel {folder}"):
         expected = function(**{name: tf.constant(array) for name, array in feed.items()})
     origin.check_outputs(result, feed, [expected[key].numpy() for key in sorted(expected)], "TensorFlow")

@@ -53,6 +53,11 @@ class Interceptor:
         """Told after a forward pass how often each function was called, by path, visit and function."""
 
 
+def attached(module: nn.Module) -> Interceptor | None:
+    scoped = vars(module).get("forward")
+    return scoped.interceptor if isinstance(scoped, _ScopedForward) else None
+
+
 def detach(model: nn.Module) -> None:
     """Undo `Interceptor.attach`."""
     for module in model.modules():

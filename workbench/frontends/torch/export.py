@@ -53,8 +53,7 @@ def load_module(module: nn.Module, input_shapes: InputShapes | None, example: ob
 
 def export_module(module: nn.Module, specs: Sequence[InputSpec]) -> Model:
     what = type(module).__name__
-    own = copy_module(module, lambda tensor: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None))
-    set_training(own, False)
+    own = float_copy(module)
     feed = {spec.name: spec.array(2) for spec in specs}
     try:
         expected = _run(own, feed)
@@ -91,6 +90,14 @@ def load_program(program: ExportedProgram, input_shapes: InputShapes | None) -> 
     return from_onnx.adopt(model, "model", input_shapes)
 
 
+def program_module(program: ExportedProgram) -> nn.Module:
+    """The program as a module that takes `train()` and `eval()`, although they change nothing in it."""
+    module = program.module(check_guards=False)
+    for name in ("train", "eval"):
+        vars(module).pop(name, None)
+    return module
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -98,15 +105,19 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(module._modules["_orig_mod"] or module) if "_orig_mod" in module._modules else module
 
 
-def set_training(model: nn.Module, training: bool) -> None:
-    """`model.train(training)`, which the module of an exported program refuses: its mode is built in."""
-    with contextlib.suppress(NotImplementedError):
-        model.train(training)
+def float_copy(module: nn.Module) -> nn.Module:
+    """A copy on the CPU, in float32 and in evaluation mode."""
+    own = copy_module(
+        module, lambda tensor: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+    )
+    with contextlib.suppress(NotImplementedError):  # the module of an exported program has its mode built in
+        own.eval()
+    return own
 
 
-def arguments(model: nn.Module, feed: Mapping[str, np.ndarray], device: Any = "cpu") -> tuple[tuple, dict[str, Any]]:
+def arguments(model: nn.Module, feed: Mapping[str, np.ndarray]) -> tuple[tuple, dict[str, Any]]:
     """`feed` as the arguments of `forward`: by position as far as possible, and then by name."""
-    tensors = {name: torch.tensor(array, device=device) for name, array in feed.items()}
+    tensors = {name: torch.tensor(array) for name, array in feed.items()}
     args = []
     for name in _parameters(model)[0]:
         if name not in tensors:
