@@ -224,7 +224,8 @@ def _settle(e: Editor, node: ir.Node) -> None:
     if node.op_type in CONVERSIONS:
         readers, producer = list(node.outputs[0].consumers()), operand(node).producer()
         neighbours = [producer, *readers] if is_float(operand(node)) else [*readers, producer]
-        owner = next((other for other in neighbours if other is not None and other.op_type not in CONVERSIONS), node)
+        others = (other for other in neighbours if other is not None and other.op_type not in CONVERSIONS)
+        owner = next(others, producer or node)
         node.metadata_props[LAYER] = layer_of(owner)
     elif is_float(node.outputs[0]):
         for index, value in enumerate(node.inputs):

@@ -116,3 +116,14 @@ def _operator(node: ir.Node, indices: dict[ir.Value | None, int], codes: dict[tu
             assert hasattr(options, name), f"{node.op_type} has no option {name}"
             setattr(options, name, getattr(_ENUMS[name], value) if name in _ENUMS else value)
     return operator
+
+
+def constant_bytes(content: bytes) -> int:
+    """The bytes of weights and tables in a file, on the NPU and the CPU, without the NPU's command streams."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    subgraph = model.subgraphs[0]
+    buffers = set()
+    for operator in subgraph.operators or ():
+        is_npu = model.operatorCodes[operator.opcodeIndex].customCode == b"ethos-u"
+        buffers |= {subgraph.tensors[index].buffer for index in operator.inputs[int(is_npu) :] if index >= 0}
+    return sum(len(data) for index in buffers if (data := model.buffers[index].data) is not None)

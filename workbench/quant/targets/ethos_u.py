@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
 from workbench.errors import RecipeError, did_you_mean
 from workbench.files import PathLike
-from workbench.quant.targets.litert import LiteRT
+from workbench.quant.scheme import Scheme
+from workbench.quant.target import OpRule
+from workbench.quant.targets.litert import OPS, LiteRT
 
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 ACCELERATORS = tuple(f"ethos-{family}-{macs}" for family, sizes in _MACS.items() for macs in sizes)
@@ -19,6 +22,13 @@ _DEFAULT_SYSTEMS = {
     "u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
     "u65": ("Ethos_U65_Client_Server", "Dedicated_Sram_384KB"),
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB"),
+}
+_OPS = {
+    **OPS,
+    # Vela compresses weights, and one scale for all makes them smaller: by a quarter on a dense network.
+    "Dense": replace(OPS["Gemm"], weights=Scheme(per_channel=False)),
+    # With its input's scale the pool is one hardware step. With its own it is a convolution, with weights to store.
+    "WholeAveragePool": OpRule(scale="shared"),
 }
 
 
@@ -43,6 +53,7 @@ class EthosU(LiteRT):
     config: PathLike | None = None
 
     name: str = field(default="", init=False)
+    ops: Mapping[str, OpRule] = field(default_factory=_OPS.copy, compare=False)
     backend: Literal["onnxruntime", "tensorrt", "litert", "ethos-u"] = field(default="ethos-u", init=False)
 
     def __post_init__(self) -> None:
