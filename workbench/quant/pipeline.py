@@ -6,6 +6,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from workbench.data.dataset import Dataset
+from workbench.errors import DataError
 from workbench.graph.model import Model
 from workbench.quant.apply import apply
 from workbench.quant.arithmetic import Encoding
@@ -13,8 +14,11 @@ from workbench.quant.encodings import choose_encodings
 from workbench.quant.plan import Plan, SiteKey
 from workbench.quant.quantized import Quantized
 from workbench.quant.recipe import Recipe
+from workbench.quant.refine.feeds import hold_out, small_batches
+from workbench.quant.refine.store import Store
 from workbench.quant.stats import Stats
-from workbench.runtime.session import DEFAULT_RUNTIME, Runtime
+from workbench.runtime.batching import batch_size
+from workbench.runtime.session import DEFAULT_RUNTIME, Runtime, Session
 
 
 def quantize(
@@ -28,6 +32,32 @@ def quantize(
     pinned: Mapping[SiteKey, Encoding] | None = None,
     cache: MutableMapping[Any, Any] | None = None,
 ) -> Quantized:
-    """`cache` keeps work between calls with the same `model`, `stats` and `samples`."""
-    encodings = choose_encodings(model, plan, recipe.calibrator, stats, pinned, cache)
-    return Quantized(apply(model, plan, encodings), model, plan, encodings, runtime)
+    """The Q/DQ model of a plan.
+
+    Args:
+        samples: What refinements are fitted to and judged on.
+        pinned: Encodings that training has learned. The weights are fitted to those already, so nothing is refined.
+        cache: Keeps work between calls with the same `model`, `stats`, `samples` and `runtime`. Threads may share it.
+    """
+    cache = {} if cache is None else cache
+    store = cache.setdefault(Store, Store())
+    if pinned or not plan.all_sites or not (recipe.refinements or recipe.only_if_better):
+        encodings = choose_encodings(model, plan, recipe.calibrator, stats, pinned, cache)
+        return Quantized(apply(model, plan, encodings, store.nearest(None)), model, plan, encodings, runtime)
+    if stats is None or samples is None:
+        asker = "Recipe.best()" if recipe.only_if_better else type(recipe.refinements[0]).__name__
+        raise DataError(
+            f"{asker} learns from samples, but there is no data. "
+            "Pass a hundred or so real samples: wb.load(model, data=...), or --data on the command line."
+        )
+    # SciPy takes longer to import than a small model takes to quantize.
+    from workbench.quant.refine.refiner import Refiner
+    from workbench.quant.refine.selection import choose
+
+    if (size := store.get("batch size")) is None:
+        size = store.put("batch size", batch_size(model, samples, Session(model, runtime).run) or 0, 0)
+    batches = small_batches(samples, size)
+    if not recipe.only_if_better:
+        return Refiner(model, plan, stats, batches, runtime, store).build(recipe.calibrator, recipe.refinements)
+    fitted, held_out = hold_out(batches)
+    return choose(Refiner(model, plan, stats, fitted, runtime, store), recipe, held_out)

@@ -1,0 +1,200 @@
+"""Rounding one layer's weights with error feedback (GPTQ, in its LDL form), on searched ranges."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky
+
+from workbench import jobs
+from workbench.graph.layers import Layer
+from workbench.graph.nodes import attribute, constant
+from workbench.quant.arithmetic import Encoding, encode_weights
+from workbench.quant.grids import has_plain_bias
+from workbench.quant.refine.moments import Features, Moments
+from workbench.quant.scheme import Scheme
+
+D1, D2 = 0.25, 0.01
+
+_SHRINKS = np.geomspace(1, 0.2, 16).astype(np.float32)
+_STRETCHES = (1.0, 1.1, 1.25)
+"""Feedback pushes weights outward, so on a coarse grid ranges somewhat wider than nearest rounding's are tried."""
+_BLOCK = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """Args:
+    bias_change: What makes up for the mean error, by output channel; None if the weights had to.
+    """
+
+    encoding: Encoding
+    integers: np.ndarray
+    bias_change: np.ndarray | None
+
+
+def round_weights(layer: Layer, scheme: Scheme, moments: Moments, factors: np.ndarray | None) -> Rounded:
+    """`factors` are what each channel of the input has been divided by since `moments` were measured."""
+    features, weights = Features.of(layer), constant(layer.weight)
+    assert weights is not None
+    shape, order = weights.shape, _matrix_order(layer, weights.shape)
+    matrix = order.matrix(weights)
+    gains = np.ones_like(moments.mean) if factors is None else _gains(factors, features)
+    mean = moments.mean * gains
+    # The bias is one more weight, which is not rounded: it takes the mean error off the others.
+    centred = has_plain_bias(layer) and layer.kind != "ConvTranspose"
+    hessians = [
+        _hessian(covariance, gains[:, part], None if centred else mean[:, part], moments.count)
+        for part, covariance in zip(features.parts, moments.covariances, strict=True)
+    ]
+    importance = np.concatenate([hessian.diagonal(0, 1, 2) for hessian in hessians], 1)
+    encoding = _searched(weights, scheme, layer.weight_axis, order.weights(importance[:, :, None]))
+    feedbacks = [_Feedback.of(hessians.pop(0)) for _ in features.parts]
+
+    def attempt(candidate: Encoding) -> tuple[np.ndarray, np.ndarray]:
+        """The integers, and the squared error that they leave in each output channel."""
+        scale, zero_point = (order.matrix(np.asarray(each, np.float32)) for each in candidate.spread(shape))
+        integers, loss = np.empty(matrix.shape, np.float32), np.zeros(matrix.shape[::2])
+        for part, feedback in zip(features.parts, feedbacks, strict=True):
+            integers[:, part], own = feedback.round(matrix[:, part], scale[:, part], zero_point[:, part], scheme)
+            loss += own
+        return order.weights(integers), _total(order.weights(loss[:, None]), layer.weight_axis)
+
+    integers, loss = attempt(encoding)
+    scale, by_channel = encoding.scale, encoding.axis is not None
+    for stretch in _STRETCHES[1:] if (scheme.bits or 8) < 7 else ():
+        candidate = replace(encoding, scale=encoding.scale * np.float32(stretch))
+        theirs, their_loss = attempt(candidate)
+        better = their_loss < loss if by_channel else np.asarray(their_loss.sum() < loss.sum())
+        integers, loss = np.where(better, theirs, integers), np.where(better, their_loss, loss)
+        scale = np.where(better if scheme.block_size else better.reshape(scale.shape), candidate.scale, scale)
+    encoding = replace(encoding, scale=np.asarray(scale, np.float32))
+    integers = np.ascontiguousarray(integers).astype(scheme.dtype)
+    if not centred:
+        return Rounded(encoding, integers, None)
+    errors = matrix - order.matrix(encoding.dequantize(integers))
+    return Rounded(encoding, integers, (mean[:, None] @ errors).ravel())
+
+
+@dataclass(frozen=True)
+class _MatrixOrder:
+    """Between a layer's weights and [group, feature, output]."""
+
+    shape: tuple[int, ...]
+    groups: int
+    features_first: bool
+
+    def matrix(self, array: np.ndarray) -> np.ndarray:
+        grouped = np.broadcast_to(array, self.shape).reshape(self.groups, self.shape[0] // self.groups, -1)
+        return grouped if self.features_first else grouped.swapaxes(1, 2)
+
+    def weights(self, array: np.ndarray) -> np.ndarray:
+        grouped = array if self.features_first else array.swapaxes(1, 2)
+        full = (self.groups, self.shape[0] // self.groups, int(np.prod(self.shape[1:])))
+        return np.broadcast_to(grouped, full).reshape(self.shape)
+
+
+def _matrix_order(layer: Layer, shape: tuple[int, ...]) -> _MatrixOrder:
+    return _MatrixOrder(shape, attribute(layer.node, "group", 1), layer.weight_axis == 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Feedback:
+    """With the features in `order`, the Hessian is `carry.T @ diag(cost) @ carry`; `carry` is unit lower triangular."""
+
+    order: np.ndarray
+    carry: np.ndarray
+    cost: np.ndarray
+
+    @classmethod
+    def of(cls, hessian: np.ndarray) -> _Feedback:
+        # Weights that matter most go first, while there are others left to make up for their errors.
+        rising = np.argsort(hessian.diagonal(0, 1, 2), 1, kind="stable")
+        cost = np.empty(rising.shape, np.float32)
+        for group, (square, order) in enumerate(zip(hessian, rising, strict=True)):
+            jobs.checkpoint()
+            root = _root(square, order)
+            cost[group] = root.diagonal()[::-1] ** 2
+            np.divide(root.T[::-1, ::-1], root.diagonal()[::-1, None], out=square)
+        return cls(rising[:, ::-1], hessian, cost)
+
+    def round(
+        self, weights: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, scheme: Scheme
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Integers for [group, feature, output], and the loss by group and output."""
+        groups = np.arange(len(weights))[:, None]
+        errors = weights[groups, self.order]
+        integers, loss = np.empty_like(errors), np.zeros(weights.shape[::2])
+        for start in range(0, weights.shape[1], _BLOCK):
+            jobs.checkpoint()
+            block = slice(start, start + _BLOCK)
+            chosen = groups, self.order[:, block]
+            own, steps, zeros, carry = errors[:, block], scale[chosen], zero_point[chosen], self.carry[:, block, block]
+            wanted = own + self.carry[:, block, :start] @ errors[:, :start]
+            lowest, highest = (limit - zeros for limit in scheme.limits)
+            levels = np.empty_like(own)
+            for row in range(own.shape[1]):
+                wanted[:, row] += (carry[:, row : row + 1, :row] @ own[:, :row])[:, 0]
+                level = np.rint(wanted[:, row] / steps[:, row])
+                np.minimum(np.maximum(level, lowest[:, row]), highest[:, row], out=levels[:, row])
+                own[:, row] -= levels[:, row] * steps[:, row]
+            loss += (self.cost[:, None, block] @ (wanted - levels * steps) ** 2)[:, 0]
+            integers[chosen] = levels + zeros
+        return integers, loss
+
+
+def _root(square: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The lower Cholesky factor, with the features in this order."""
+    try:
+        return cholesky(square[order][:, order].T, lower=True, overwrite_a=True, check_finite=False)
+    except LinAlgError:  # rounding has left it indefinite: do without feedback
+        return np.diag(np.sqrt(square.diagonal()[order]))
+
+
+def _gains(factors: np.ndarray, features: Features) -> np.ndarray:
+    by_feature = np.repeat(1 / factors.ravel(), features.groups * features.width // factors.size)
+    return by_feature.reshape(features.groups, features.width)
+
+
+def _hessian(covariance: np.ndarray, gains: np.ndarray, mean: np.ndarray | None, count: int) -> np.ndarray:
+    """Damped, the more the fewer rows there were to each feature, so that chance correlations are not trusted."""
+    width = gains.shape[1]
+    if not np.isfinite(covariance.diagonal(0, 1, 2)).all():
+        return np.tile(np.eye(width, dtype=np.float32), (len(gains), 1, 1))
+    hessian = covariance * gains[:, :, None]
+    hessian *= gains[:, None]
+    variance = hessian.diagonal(0, 1, 2).clip(0)
+    typical = variance.mean(1, keepdims=True)
+    damping = variance * D1 * width / max(count, 1) + typical * (D2 + 1 / max(count, 1))
+    if mean is not None:
+        hessian += mean[:, :, None] * mean[:, None]
+        damping += 1e-4 * (mean**2).mean(1, keepdims=True)
+    hessian[:, range(width), range(width)] += np.where(damping > 1e-30, damping, 1)
+    return hessian
+
+
+def _searched(weights: np.ndarray, scheme: Scheme, axis: int, importance: np.ndarray) -> Encoding:
+    """For each scale, the share of the min/max range at which nearest rounding loses least."""
+    full = encode_weights(weights, scheme, axis)
+    scale, zero_point = full.spread(weights.shape)
+    steps = weights / scale
+    lowest, highest = ((limit - zero_point).astype(np.float32) for limit in scheme.limits)
+    errors, losses = np.empty_like(steps), []
+    for shrink in _SHRINKS:
+        jobs.checkpoint()
+        np.rint(np.multiply(steps, 1 / shrink, out=errors), out=errors)
+        np.minimum(np.maximum(errors, lowest, out=errors), highest, out=errors)
+        errors *= shrink
+        errors -= steps
+        errors *= errors
+        errors *= importance
+        if scheme.block_size:
+            losses.append(np.add.reduceat(errors, range(0, weights.shape[1 - axis], scheme.block_size), 1 - axis))
+        else:
+            losses.append(_total(errors, axis).ravel() if scheme.per_channel else errors.sum())
+    return replace(full, scale=np.asarray(full.scale * _SHRINKS[np.argmin(losses, 0)], np.float32))
+
+
+def _total(array: np.ndarray, axis: int) -> np.ndarray:
+    return array.sum(tuple(other for other in range(array.ndim) if other != axis), keepdims=True)

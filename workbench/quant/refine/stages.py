@@ -1,0 +1,70 @@
+"""Running a model a stretch at a time over many samples, so that it can be changed along the way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench import jobs
+from workbench.data.dataset import Batch
+from workbench.graph import nodes
+from workbench.graph.model import Model
+from workbench.graph.nodes import name_of
+from workbench.runtime.session import Runtime, Session
+
+HELD_BYTES = 2**28
+
+
+class Stages:
+    """`held` has, for each batch, the tensors that later nodes read. Batches beyond `HELD_BYTES` are dropped."""
+
+    def __init__(self, model: Model, batches: Sequence[Batch], runtime: Runtime) -> None:
+        self._model, self._runtime = model, runtime
+        self.held = [dict(batch.feed) for batch in batches]
+        self._nodes, self._done = list(model.graph), 0
+        self._position = {name_of(node): index for index, node in enumerate(self._nodes)}
+        self._last_use = {name_of(value): index for index, node in enumerate(self._nodes) for value in _reads(node)}
+
+    def run_through(self, node_name: str) -> str:
+        """Go on up to and including this node. Returns the name under which its result is held."""
+        stop = self._position[node_name] + 1
+        stretch, self._done = self._nodes[self._done : stop], stop
+        reads = list(dict.fromkeys(value for node in stretch for value in _reads(node)))
+        inputs = [value for value in reads if value.name in self.held[0]]
+        result = stretch[-1].outputs[0]
+        outputs = [v for node in stretch for v in node.outputs if v is result or self._is_needed(name_of(v))]
+        session = self._session(inputs, outputs, stretch, [value for value in reads if value.is_initializer()])
+        size = 0
+        for index, held in enumerate(self.held):
+            jobs.checkpoint()
+            found = session.run({name_of(value): held[name_of(value)] for value in inputs})
+            self.held[index] = {name: array for name, array in held.items() if self._is_needed(name)} | found
+            size += sum(getattr(array, "nbytes", 0) for array in self.held[index].values())
+            if size > HELD_BYTES:
+                del self.held[index + 1 :]
+        return name_of(result)
+
+    def _is_needed(self, name: str) -> bool:
+        return self._last_use.get(name, -1) >= self._done
+
+    def _session(
+        self, inputs: list[ir.Value], outputs: list[ir.Value], stretch: list[ir.Node], stored: list[ir.Value]
+    ) -> Session:
+        whole = self._model.ir
+        view = ir.GraphView(inputs, outputs, nodes=stretch, initializers=stored, opset_imports=whole.opset_imports)
+        graph = view.clone()
+        graph.name = "stage"
+        for value in graph.inputs:
+            if isinstance(array := self.held[0][name_of(value)], np.ndarray):
+                value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
+        part = Model(ir.Model(graph, ir_version=whole.ir_version), self._model.name)
+        return Session(part, self._runtime, optimize=False)
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """The values of the node's own graph that it, or a branch or body of it, reads."""
+    inner = [each for graph in nodes.subgraphs(node) for each in graph.all_nodes()]
+    values = [value for reader in (node, *inner) for value in reader.inputs]
+    return [value for value in values if value is not None and value.name and value.graph is node.graph]

@@ -1,0 +1,60 @@
+"""Work that is kept between calls, within a memory budget."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from workbench.quant.apply import Rounder
+from workbench.quant.arithmetic import Encoding
+from workbench.quant.plan import Site
+
+T = TypeVar("T")
+
+BUDGET = 2**30
+"""Bytes that are kept for one model."""
+
+
+class Store:
+    """Forgets what was used least recently. Values never change, so threads at worst compute one twice."""
+
+    def __init__(self) -> None:
+        self.budget, self.size = BUDGET, 0
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
+        """The value, or None."""
+        with self._lock:
+            if key not in self._items:
+                return None
+            self._items.move_to_end(key)
+            return self._items[key][0]
+
+    def put(self, key: Hashable, value: T, size: int) -> T:
+        with self._lock:
+            if key not in self._items and size <= self.budget:
+                self._items[key] = value, size
+                self.size += size
+                while self.size > self.budget:
+                    self.size -= self._items.popitem(last=False)[1][1]
+        return value
+
+    def nearest(self, model: Hashable) -> Rounder:
+        """Nearest rounding that gives the same array again for the same constant and encoding of this model."""
+
+        def rounder(site: Site, encoding: Encoding, values: np.ndarray) -> np.ndarray:
+            grid = hashlib.sha256(encoding.scale.tobytes() + encoding.zero_point.tobytes()).digest()
+            key = ("nearest", model, site.tensor, encoding.scheme, encoding.axis, grid)
+            found = self.get(key)
+            return self.put(key, integers := encoding.quantize(values), integers.nbytes) if found is None else found
+
+        return rounder
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Store, ()  # another process starts with an empty one
