@@ -127,15 +127,22 @@ def _rescaling(e: Editor, node: ir.Node, inputs: list[ir.Value], wanted: Quant) 
     return _emit(e, node, inputs, wanted)
 
 
+def _clamping(e: Editor, node: ir.Node, inputs: list[ir.Value], wanted: Quant) -> ir.Value:
+    """TFLite Micro's RELU6 ignores its output's scale, so the input is brought to that scale first."""
+    return _emit(e, node, [requantized(e, inputs[0], wanted)], wanted)
+
+
 def _keeping_scale(e: Editor, node: ir.Node, inputs: list[ir.Value], _: Quant) -> ir.Value:
     return _emit(e, node, inputs, _grid(inputs[0]))
 
 
 def _average_pool(e: Editor, node: ir.Node, inputs: list[ir.Value], wanted: Quant) -> ir.Value:
-    """The pool keeps its input's scale. A mean and a convolution don't, so they reach a finer one without loss."""
+    """The pool keeps its input's scale. A mean or a convolution reaches any, and the latter counts zeros for free."""
     options, shape, grid = options_of(node), shape_of(node.outputs[0]), _grid(inputs[0])
     kernel, zeros = (options["filterHeight"], options["filterWidth"]), list(options.get("zeros", [0] * 4))
-    if wanted == grid or any(options["pads"]):
+    strides = {name: options[name] for name in ("strideH", "strideW")}
+    absorbs_zeros = any(zeros) and max(strides.values()) <= 3
+    if (wanted == grid and not absorbs_zeros) or any(options["pads"]):
         return _emit(e, node, inputs, grid)
     if kernel == shape_of(inputs[0])[1:3] and not any(zeros):
         return e.add("MEAN", [inputs[0], e.integers([1, 2], "axes")], shape, wanted, keepDims=1)
@@ -143,16 +150,16 @@ def _average_pool(e: Editor, node: ir.Node, inputs: list[ir.Value], wanted: Quan
     bias = Quant.of(grid.scale * share.scale, bits=wanted.bits * 4)
     inputs.append(e.constant(np.ones((1, *kernel, shape[3]), np.int8), "weights", share))
     inputs.append(e.constant(np.zeros(shape[3], bias.dtype), "bias", bias))
-    strides = {name: options[name] for name in ("strideH", "strideW")}
     return e.add("DEPTHWISE_CONV_2D", inputs, shape, wanted, depthMultiplier=1, pads=zeros, **strides)
 
 
 _KERNELS: dict[str, Callable[[Editor, ir.Node, list[ir.Value], Quant], ir.Value]] = {
     **dict.fromkeys(WEIGHTED, _weighted),
     **dict.fromkeys(("ADD", "SUB", "MUL", "PRELU", "BATCH_MATMUL"), _arithmetic),
-    **dict.fromkeys(("RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "GELU", "MEAN"), _rescaling),
+    **dict.fromkeys(("RELU", "LEAKY_RELU", "HARD_SWISH", "GELU", "MEAN"), _rescaling),
     **dict.fromkeys(("SOFTMAX", "LOGISTIC"), partial(_fixed, UNIT_OUTPUT)),
     "TANH": partial(_fixed, TANH_OUTPUT),
+    "RELU6": _clamping,
     "RESIZE_BILINEAR": _keeping_scale,
     "AVERAGE_POOL_2D": _average_pool,
 }

@@ -54,9 +54,10 @@ def to_channels_last(rewriter: Rewriter) -> None:
     t, images = Translator(source), _images(source)
     for value in source.inputs:
         _add_input(t, value, value in images)
-    for layer in find_layers(source).values():
-        if layer.node.graph is source:
-            _translate(t, layer, rewriter)
+    ending_at = {layer.bias_add or layer.node: layer for layer in find_layers(source).values()}
+    for node in source:
+        if node in ending_at:
+            _translate(t, ending_at[node], rewriter)
     layouts = [_add_output(t, value) for value in source.outputs]
 
     def end(value: ir.Value, perm: Perm) -> End:

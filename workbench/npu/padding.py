@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from workbench.npu.tensors import Editor, operand, options_of, quant_of, set_options, shape_of
+from workbench.npu.tensors import Editor, Quant, operand, options_of, quant_of, set_options, shape_of
 from workbench.passes.engine import Rewriter
 
 
@@ -92,26 +92,34 @@ def _pad_before(e: Editor, node: ir.Node, axes: list[Axis], most: list[int]) -> 
     if node.op_type == "MAX_POOL_2D":
         lowest = np.finfo(np.float32).min if grid is None else grid.dtype.type(np.iinfo(grid.dtype).min)
         fill = e.constant(np.array(lowest), "lowest", grid)
+    elif grid is not None and not _runs_as_same(node, axes):
+        # Vela would absorb a PAD, and then fail on the padded window that it made.
+        node.replace_input_with(0, _framed(e, image, grid, amounts))
+        return f"padding {amounts} → a border of constants: a window with a stride over 3 must not be padded"
     node.replace_input_with(0, e.pad(image, [(0, 0), *amounts, (0, 0)], fill))
-    reason = why_not_absorbed(node, axes)
+    reason = _why_not_absorbed(node, axes)
     outcome = "a PAD that the NPU absorbs into the window" if reason is None else f"a real PAD: {reason}"
     return f"padding {amounts} is neither SAME nor VALID → {outcome}"
 
 
-def why_not_absorbed(node: ir.Node, axes: list[Axis]) -> str | None:
+def _framed(e: Editor, image: ir.Value, grid: Quant, amounts: list[tuple[int, int]]) -> ir.Value:
+    for axis, sides in enumerate(amounts, 1):
+        shapes = [(*shape_of(image)[:axis], size, *shape_of(image)[axis + 1 :]) for size in sides]
+        before, after = (e.constant(np.full(shape, grid.zero_point, grid.dtype), "zeros", grid) for shape in shapes)
+        image = e.concat([part for part in (before, image, after) if shape_of(part)[axis]], axis)
+    return image
+
+
+def _why_not_absorbed(node: ir.Node, axes: list[Axis]) -> str | None:
     """The conditions on which Vela turns a PAD back into the window's own padding."""
-    if node.op_type == "MAX_POOL_2D":
-        return "a max pool needs its border filled with the lowest value"
     if quant_of(operand(node)) is None:
         return "the layer runs in float"
-    for axis in axes:
-        half = axis.span // 2
-        if max(axis.before, axis.after) > half:
-            return "it is wider than half of the kernel"
-        if axis.before != half and axis.before % axis.stride:
-            return "its leading side is neither half of the kernel nor a multiple of the stride"
-        if node.op_type == "AVERAGE_POOL_2D" and not {axis.before, axis.after} <= {0, half}:
-            return "an average pool absorbs only half of its kernel, or nothing"
+    if node.op_type == "MAX_POOL_2D":
+        return "a max pool needs its border filled with the lowest value"
+    if node.op_type == "AVERAGE_POOL_2D":
+        return "the NPU's average pool would not count the zeros"
+    if any(max(axis.before, axis.after) >= axis.span for axis in axes):
+        return "it is as wide as the kernel, so some windows hold nothing else"
     return None
 
 

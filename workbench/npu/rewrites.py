@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench.graph import nodes
 from workbench.graph.nodes import is_constant
 from workbench.npu.tensors import Editor, array_of, kind_of, operand, options_of, quant_of, shape_of
 from workbench.passes.engine import Rewriter
+
+_FEW_CHANNELS = 16
+"""Up to here a full convolution beats Vela's own way with a depth multiplier: a pass for each, and transposes."""
 
 
 def keep_on_npu(rewriter: Rewriter) -> None:
     """Grouped convolution → one per group; depth multiplier → plain convolutions; mean → the pool that the NPU has."""
     e = Editor(rewriter.model.graph)
-    for node in list(e.graph):
-        rewrite = _REWRITES.get(node.op_type)
-        if rewrite is not None and (made := rewrite(e.at(node), node)) is not None:
-            rewriter.rewrote(node, made[1])
-            e.replace(node, made[0], made[0].producer())
+    for op, rewrite in _REWRITES:
+        for node in [node for node in e.graph if node.op_type == op]:
+            if (made := rewrite(e.at(node), node)) is not None:
+                rewriter.rewrote(node, made[1])
+                e.replace(node, made[0], made[0].producer())
     if rewriter.rewrites:
         e.sweep()
 
@@ -53,9 +56,10 @@ def _multiplied(e: Editor, node: ir.Node) -> tuple[ir.Value, str] | None:
     """As a full convolution in which each output channel has zeros for every input but its own."""
     options, weights, quant = options_of(node), operand(node, 1), quant_of(node.inputs[1])
     multiplier, stride = options.pop("depthMultiplier"), max(options["strideH"], options["strideW"])
-    if quant is None or not is_constant(weights) or (multiplier == 1 and stride <= 3):
-        return None
     _, *kernel, channels = shape_of(weights)
+    is_cheaper = multiplier > 1 and channels // multiplier <= _FEW_CHANNELS
+    if quant is None or not is_constant(weights) or not (is_cheaper or stride > 3):
+        return None
     full = np.zeros((channels, *kernel, channels // multiplier), np.int8)
     full[np.arange(channels), :, :, np.arange(channels) // multiplier] = array_of(weights)[0].transpose(2, 0, 1)
     inputs = [operand(node), e.constant(full, "weights", replace(quant, axis=0)), operand(node, 2)]
@@ -81,8 +85,19 @@ def _mean(e: Editor, node: ir.Node) -> tuple[ir.Value, str] | None:
     return e.reshape(mean, shape_of(result)), f"mean over {axes} of {list(shape)} → over the width of {list(rows)}"
 
 
-_REWRITES: dict[str, Callable[[Editor, ir.Node], tuple[ir.Value, str] | None]] = {
-    "CONV_2D": _grouped,
-    "DEPTHWISE_CONV_2D": _multiplied,
-    "MEAN": _mean,
-}
+def _undilated(e: Editor, node: ir.Node) -> tuple[ir.Value, str] | None:
+    options, weights = options_of(node), nodes.constant(node.inputs[1])
+    down, across = options.pop("dilationHFactor", 1), options.pop("dilationWFactor", 1)
+    if weights is None or not quant_of(node.inputs[1]) or max(options["strideH"], options["strideW"]) <= 3:
+        return None
+    if down == across == 1:
+        return None
+    channels, height, width, depth = weights.shape
+    spread = np.zeros((channels, (height - 1) * down + 1, (width - 1) * across + 1, depth), weights.dtype)
+    spread[:, ::down, ::across] = weights
+    inputs = [operand(node), e.constant(spread, "weights", quant_of(node.inputs[1])), operand(node, 2)]
+    result = e.add("CONV_2D", inputs, shape_of(node.outputs[0]), kind_of(node.outputs[0]), **options)
+    return result, "dilation with a stride over 3 → a larger kernel with zeros between its taps"
+
+
+_REWRITES = (("DEPTHWISE_CONV_2D", _multiplied), ("CONV_2D", _undilated), ("CONV_2D", _grouped), ("MEAN", _mean))

@@ -82,8 +82,7 @@ def run_vela(tflite: bytes, target: EthosU, name: str = "model") -> Result:
         status, log = _call(folder, target, arena)
         if status != 0 or not (folder / "model_vela.tflite").is_file():
             ending = f"crashed with signal {-status}" if status < 0 else "failed"
-            said = _FALLBACK.sub("", log).strip().splitlines()[-6:]
-            raise ModelError("\n  ".join([f"Vela {ending} on '{name}' for {target!r}:", *filter(None, said)]))
+            raise ModelError("\n  ".join([f"Vela {ending} on '{name}' for {target!r}:", *_complaints(log)]))
         (summary,) = folder.glob("model_summary_*.csv")
         (totals,) = csv.DictReader(summary.read_text().splitlines())
         operations = _operations((folder / "model_debug.xml").read_text(encoding="utf-8"))
@@ -132,6 +131,13 @@ def _call(folder: Path, target: EthosU, arena: int | None) -> tuple[int, str]:
         process.kill()
         process.wait()
     return process.returncode, (folder / "log.txt").read_text(errors="replace")
+
+
+def _complaints(log: str) -> list[str]:
+    """The last that Vela said, without its traceback and its notes on CPU operators."""
+    paragraphs = [text for text in log.split("\n\n") if not _FALLBACK.search(text)]
+    lines = "\n".join(paragraphs).splitlines()
+    return [line for line in lines if line and not line.startswith((" ", "Traceback"))][-6:] or lines[-3:]
 
 
 def _operations(database: str) -> tuple[Operation, ...]:

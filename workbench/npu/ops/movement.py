@@ -159,7 +159,7 @@ def take(t: Translator, tensor: ir.Value, indices: np.ndarray, axis: int) -> ir.
     """Pick constant positions along an axis: as slices, which every NPU runs, unless that takes many."""
     shape = shape_of(tensor)
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    if len(runs) > 10:
+    if len(runs) > 32:
         gathered = (*shape[:axis], len(indices), *shape[axis + 1 :])
         return t.add("GATHER", [tensor, t.integers(indices, "indices")], gathered, axis=axis)
     begins = [np.eye(len(shape), dtype=int)[axis] * run[0] for run in runs]

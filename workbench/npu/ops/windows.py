@@ -45,7 +45,7 @@ def _window(layer: Layer, kernel: np.ndarray) -> tuple[dict[str, Any], np.ndarra
         raise Refusal("it has negative padding")
     overhang = np.maximum(needed - before - after, 0)
     # A single window takes no step, and the NPU limits strides.
-    height, width = np.where((output == 1) & (needed >= 0), 1, strides).tolist()
+    height, width = np.where((output == 1) & (needed >= before), 1, strides).tolist()
     return {"strideH": height, "strideW": width, "pads": [*before.tolist(), *after.tolist()]}, overhang
 
 
@@ -113,6 +113,11 @@ def pool(t: Translator, layer: Layer) -> None:
     kernel = _pair(attribute(node, "kernel_shape", shape_of(node.inputs[0])[2:]))
     options, overhang = _window(layer, kernel)
     options["filterHeight"], options["filterWidth"] = kernel.tolist()
+    last = (_spatial(layer.output) - 1) * (options["strideH"], options["strideW"]) - options["pads"][:2]
+    if (last >= _spatial(node.inputs[0])).any() and not (
+        attribute(node, "count_include_pad", 0) and not overhang.any()
+    ):
+        raise Refusal("its last window lies wholly in the padding, where runtimes disagree on what it gives")
     if attribute(node, "count_include_pad", 0):
         options["zeros"], options["pads"] = options["pads"], [0] * 4
     options["pads"] = np.add(options["pads"], [0, 0, *overhang]).tolist()

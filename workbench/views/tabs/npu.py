@@ -1,0 +1,313 @@
+"""The NPU tab: where each layer runs, and what it costs in cycles and memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from workbench import jobs
+from workbench.errors import ModelError
+from workbench.graph.layers import Layer
+from workbench.npu import Compiled, Placement, compile_model, legality
+from workbench.quant.targets.ethos_u import EthosU
+from workbench.views.kit import (
+    Button,
+    Categories,
+    Chart,
+    Columns,
+    Content,
+    Facts,
+    Figure,
+    Figures,
+    Finding,
+    Later,
+    Scale,
+    Section,
+    Table,
+    Text,
+    View,
+    colouring,
+    displays,
+    findings,
+    headline,
+    inspector,
+    layer_graph,
+    paint,
+    plain,
+    tab,
+    words,
+)
+
+_DEVICES = {"NPU": paint.BLUE, "CPU": paint.ORANGE, "refused": paint.RED}
+_COMPARED = ("ethos-u55-64", "ethos-u55-128", "ethos-u65-256", "ethos-u85-256", "ethos-u85-1024")
+_POOR_DENSE_DB = 20
+
+
+def _compiles(experiment: Any) -> bool:
+    return experiment.target.compiles and experiment.can_quantize
+
+
+def _has_npu(experiment: Any) -> bool:
+    return isinstance(experiment.target, EthosU) and experiment.can_quantize
+
+
+def _compiled(view: View) -> Compiled | None:
+    """None where compiling fails. The tab and the findings say why, once."""
+
+    def attempt() -> Compiled | None:
+        try:
+            return view.experiment.compile()
+        except ModelError:
+            return None
+
+    return view.experiment.memo.get("compiled or not", attempt)
+
+
+def _placements(view: View) -> dict[str, Placement]:
+    experiment, compiled = view.experiment, _compiled(view)
+    if compiled is not None:
+        return dict(compiled.placements)
+    return experiment.memo.get("legality", lambda: legality(experiment.quantized.model, experiment.target))
+
+
+@tab("NPU", order=60, when=lambda experiment: experiment.target.compiles)
+def npu(view: View) -> Content:
+    experiment = view.experiment
+    if not experiment.can_quantize:
+        return Text("Compiling needs scales. Load the model with data=, or load a quantized one.", "info")
+    try:
+        compiled = experiment.compile()
+    except ModelError as error:
+        return [*(Text(line.strip(), "bad") for line in str(error).splitlines()), _refused_graph(view)]
+    if compiled.scheduled is None:
+        return show_compiled(view, compiled)
+    return [
+        _overview(compiled),
+        layer_graph(view, "cycles"),
+        Columns(_sram_over_time(compiled), Later("error against cycles", _error_against_cycles)),
+        Later("accelerators", _accelerators),
+        _details(compiled),
+    ]
+
+
+@displays(Compiled)
+def show_compiled(view: View, compiled: Compiled) -> Content:
+    return [_overview(compiled), _sram_over_time(compiled), _details(compiled)]
+
+
+def _refused_graph(view: View) -> Content:
+    try:
+        return layer_graph(view, placement(view))
+    except ModelError:
+        return None
+
+
+def _overview(compiled: Compiled) -> Content:
+    summary = compiled.summary
+    file = Figure("file", words.size(summary["file_bytes"]))
+    if summary["cycles"] is None:
+        return [Figures(file), Text("The litert target has no NPU. Choose an Ethos-U for cycles and SRAM.", "muted")]
+    vela, on_cpu = summary["vela"], summary["cpu_ops"]
+    figures = Figures(
+        _cycles(compiled),
+        Figure("latency", f"{summary['latency_ms']:.3g} ms", f"estimate, at {summary['clock_hz'] / 1e6:g} MHz"),
+        Figure("SRAM", words.size(summary["sram_bytes"])),
+        Figure("flash", words.size(summary["flash_bytes"]), "weights and tables"),
+        file,
+        Figure("layers on the CPU", str(len(on_cpu)), tone="warn" if on_cpu else "good"),
+    )
+    settings = (
+        f"{vela['accelerator']}, {vela['system_config']}, {vela['memory_mode']}, optimised for {vela['optimise']}"
+    )
+    frame = pd.DataFrame(on_cpu)
+    return [
+        figures,
+        Text(f"Vela {vela['version']}: {settings}.", "muted"),
+        Section("On the CPU, and not counted in the cycles", Table(frame, selects=list(frame["layer"])))
+        if on_cpu
+        else None,
+    ]
+
+
+def _cycles(compiled: Compiled) -> Figure:
+    count = len(compiled.cpu_ops)
+    note = f"estimate, plus {words.counted(count, 'layer')} on the CPU" if count else "estimate"
+    return Figure("cycles", words.amount(compiled.summary["cycles"]), note, "warn" if count else "plain")
+
+
+def _details(compiled: Compiled) -> Content:
+    summary, layers = compiled.summary, compiled.layers
+    ports = pd.DataFrame([{"end": side, **port} for side in ("input", "output") for port in summary[f"{side}s"]])
+    layers = layers[layers["operators"].map(bool)].assign(operators=lambda frame: frame["operators"].map(", ".join))
+    costs = ["cycles", "sram_bytes", "flash_bytes"] if compiled.scheduled else []
+    layers = layers.astype(dict.fromkeys(costs, "Int64"))[["op", "placement", *costs, "operators"]]
+    layers.columns = [name.replace("sram_", "SRAM ").replace("_", " ") for name in layers.columns]
+    bars = ["cycles"] if costs and not compiled.cpu_ops else []
+    return [
+        Section("Layers", Table(layers, selects=list(layers.index), bars=bars)),
+        Section("What the file takes and gives", Table(ports.rename(columns=lambda name: name.replace("_", " ")))),
+    ]
+
+
+def _sram_over_time(compiled: Compiled) -> Content:
+    if not compiled.timeline:
+        return None
+    names, cycles, sram = zip(*compiled.timeline, strict=True)
+    bars = {
+        "type": "bar",
+        "x": [0, *itertools.accumulate(cycles[:-1])],
+        "y": [size / 1024 for size in sram],
+        "width": cycles,
+        "offset": 0,
+        "customdata": names,
+        "hovertext": [f"{plain(name)}: {count:,} cycles" for name, count in zip(names, cycles, strict=True)],
+        "hovertemplate": "%{hovertext}<br>%{y:.1f} KiB<extra></extra>",
+        "marker": {"color": paint.BLUE, "opacity": 0.8, "line": {"width": 0.5, "color": paint.SKY}},
+    }
+    layout = {"xaxis": {"title": {"text": "cycles (estimate)"}}, "yaxis": {"title": {"text": "KiB in use"}}}
+    return Section("SRAM over time", Chart({"data": [bars], "layout": layout}, selects=True))
+
+
+def _local_errors(experiment: Any) -> pd.Series:
+    if experiment.samples is None:
+        return pd.Series(dtype=float)
+    errors = experiment.evaluate(live=True).layers["local_sqnr_db"]
+    return errors[errors.abs() < float("inf")]
+
+
+def _error_against_cycles(view: View) -> Content:
+    costs, errors = view.experiment.compile().costs, _local_errors(view.experiment)
+    names = [name for name in errors.index if name in costs and costs[name].cycles]
+    if not names:
+        return None
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [costs[name].cycles for name in names],
+        "y": errors[names].tolist(),
+        "customdata": names,
+        "hovertext": [plain(name) for name in names],
+        "hovertemplate": "%{hovertext}<br>%{x:,} cycles, %{y:.1f} dB<extra></extra>",
+        "marker": {"color": paint.BLUE, "size": 9},
+    }
+    layout = {
+        "xaxis": {"title": {"text": "cycles (estimate)"}, "rangemode": "tozero"},
+        "yaxis": {"title": {"text": "the layer's own SQNR, dB"}},
+    }
+    hint = Text("Bottom left: more bits are cheap and would help. Top right: fewer may cost little.", "muted")
+    return Section("Error against cycles", Chart({"data": [points], "layout": layout}, selects=True), hint)
+
+
+def _accelerators(view: View) -> Iterator[Content]:
+    experiment, title = view.experiment, "Accelerators side by side"
+    if view.live and not view.get("compare accelerators"):
+        yield Section(title, Button("Compile for other accelerators", lambda: view.set("compare accelerators", True)))
+        return
+    targets = [experiment.target, *(EthosU(name) for name in _COMPARED if EthosU(name) != experiment.target)]
+    rows = []
+    for target in jobs.progress(targets, "Compiling", len(targets)):
+        rows.append(experiment.memo.get(("accelerator", target), lambda target=target: _row(experiment, target)))
+        note = Text("Vela's estimates. Each of the others is in its default system.", "muted")
+        yield Section(title, Table(pd.DataFrame(rows).convert_dtypes()), note)
+
+
+def _row(experiment: Any, target: EthosU) -> dict[str, object]:
+    row: dict[str, object] = {"accelerator": target.name, "system": target.system_config}
+    try:
+        is_own = target == experiment.target
+        summary = (experiment.compile() if is_own else compile_model(experiment.quantized.model, target)).summary
+    except ModelError as error:
+        return row | {"failure": str(error)}
+    row |= {"cycles": summary["cycles"], "MHz": summary["clock_hz"] // 10**6, "latency ms": summary["latency_ms"]}
+    row |= {"SRAM KiB": summary["sram_bytes"] / 1024, "flash KiB": summary["flash_bytes"] / 1024}
+    return row | {"layers on the CPU": len(summary["cpu_ops"])}
+
+
+def _per_layer(view: View, figure: str) -> dict[str, float]:
+    compiled = view.experiment.compile()
+    on_npu = (name for name in compiled.costs if compiled.placements[name].device == "NPU")
+    return {name: getattr(compiled.costs[name], figure) for name in on_npu}
+
+
+@colouring("cycles", order=60, when=_has_npu)
+def cycles(view: View) -> Scale:
+    return Scale(_per_layer(view, "cycles"), words.amount)
+
+
+@colouring("SRAM", order=61, when=_has_npu)
+def sram(view: View) -> Scale:
+    return Scale(_per_layer(view, "sram_bytes"), words.size)
+
+
+@colouring("placement", order=62, when=_has_npu)
+def placement(view: View) -> Categories:
+    layers = view.experiment.model.layers
+    return Categories({name: found.device for name, found in _placements(view).items() if name in layers}, _DEVICES)
+
+
+@headline("npu", order=60, when=_has_npu)
+def npu_headline(view: View) -> list[Figure]:
+    compiled = _compiled(view)
+    return [Figure("cycles", "none", "does not compile", "bad") if compiled is None else _cycles(compiled)]
+
+
+@inspector("On the NPU", order=60, when=_has_npu)
+def npu_cost(view: View, layer: Layer) -> Content:
+    try:
+        found, compiled = _placements(view).get(layer.name), _compiled(view)
+    except ModelError:
+        return None
+    if found is None:
+        return None
+    facts: dict[str, object] = {"runs on": found.device, "why": found.reason}
+    facts["operators"] = ", ".join(found.operators) or None
+    facts["hardware shape"] = found.hardware_shape and list(found.hardware_shape)
+    if compiled is not None and (cost := compiled.costs.get(layer.name)) is not None:
+        if cost.cycles:
+            facts["cycles"] = f"{cost.cycles:,} ({cost.cycles / compiled.summary['cycles']:.0%}), an estimate"
+            facts["SRAM in use"] = words.size(cost.sram_bytes)
+        facts["weights in flash"] = words.size(cost.flash_bytes) if cost.flash_bytes else None
+    return Facts(facts)
+
+
+@findings("npu", when=_compiles)
+def npu_findings(view: View) -> Iterator[Finding]:
+    experiment = view.experiment
+    try:
+        compiled = experiment.compile()
+    except ModelError as error:
+        yield Finding(" ".join(str(error).split()), tone="bad")
+        return
+    if compiled.scheduled is None:
+        return
+    if on_cpu := compiled.cpu_ops:
+        names = tuple(op["layer"] for op in on_cpu)
+        decisions = experiment.plan.decisions
+        off = [
+            name for name in names if name in decisions and decisions[name].quantizable and not decisions[name].sites
+        ]
+        line = f"bench.recipe = bench.recipe.quantize({', '.join(map(repr, off[:5]))})" if off else ""
+        text = f"The cycles leave out {words.counted(len(names), 'layer')} on the CPU. {names[0]!r} {_why(on_cpu[0])}."
+        yield Finding(text, "" if experiment.prepared.imported else line, layers=names)
+    yield from _coarse_dense(experiment)
+
+
+def _why(op: dict[str, str]) -> str:
+    return op["reason"] if op["reason"].startswith("runs") else f"is there because {op['reason']}"
+
+
+def _coarse_dense(experiment: Any) -> Iterator[Finding]:
+    """One scale for a dense layer's weights is the default here because it saves flash, but uneven channels suffer."""
+    errors, layers = _local_errors(experiment), experiment.model.layers
+    sites = [site for site in experiment.plan.all_sites if site.role == "weight" and not site.scheme.per_channel]
+    poor = [s.layer for s in sites if layers[s.layer].kind == "Dense" and errors.get(s.layer, 99) < _POOR_DENSE_DB]
+    if poor:
+        yield Finding(
+            f"One scale is too coarse for the weights of {words.counted(len(poor), 'dense layer')}, such as "
+            f"{poor[0]!r} ({errors[poor[0]]:.1f} dB). A scale per channel is more precise, and takes more flash.",
+            'bench.recipe = bench.recipe.quantize(op="Dense", weights=wb.Scheme(per_channel=True))',
+            layers=tuple(poor),
+        )
