@@ -9,7 +9,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from workbench import files
+from workbench import files, qat
 from workbench.bench import Bench
 from workbench.bench.experiment import Experiment
 from workbench.bench.workspace import Workspace
@@ -34,7 +34,7 @@ def load(
     source: Any,
     data: Any = None,
     *,
-    target: str | Target = "onnxruntime",
+    target: str | Target | None = None,
     recipe: Recipe | files.PathLike | None = None,
     input_shapes: InputShapes | None = None,
     preprocess: Callable[[Any], Any] | None = None,
@@ -50,7 +50,7 @@ def load(
         source: An ONNX, PyTorch, Keras or TFLite model, or its path.
         data: Calibration samples: an array, a dict by input name, a `.npy` or `.npz` file, a folder of images, or an
             iterable of batches. Without data the graph, plan, passes and op counts still work.
-        target: The back end, by name or as a `Target`.
+        target: The back end, by name or as a `Target`. By default "onnxruntime", or the one that the model was trained for.
         recipe: A recipe or its file. By default, the target's defaults.
         input_shapes: Sizes for dynamic dimensions, by input name.
         preprocess: Called on each image, sample or item of the data; it returns what the model takes.
@@ -63,7 +63,10 @@ def load(
     for name, count in {"keep": keep, "threads": 1 if threads is None else threads}.items():
         if not isinstance(count, Integral) or count < 1:
             raise WorkbenchError(f"{name}= takes a whole number of at least 1, not {count!r}.")
-    chosen = find_target(target)
+    trained = qat.restore(source)
+    if trained is not None:
+        recipe, target = recipe or trained.recipe, target or trained.target
+    chosen = find_target("onnxruntime" if target is None else target)
     recipe = Recipe.load(recipe) if isinstance(recipe, str | os.PathLike) else recipe
     runtime = Runtime(
         tuple([providers] if isinstance(providers, str) else providers or DEFAULT_RUNTIME.providers), threads
@@ -71,10 +74,12 @@ def load(
     example = None
     if data is not None:
         example, data = sources.peek(sources.open_data(data, preprocess))
-    model = as_model(source, input_shapes, example)
+    model = as_model(source if trained is None else trained.model, input_shapes, example)
     dataset = None if data is None else Dataset(data, model)
     samples = None if dataset is None else dataset.head(keep)
     workspace = Workspace(model, dataset, samples, runtime, executor, source, preprocess)
+    if trained is not None:
+        workspace = replace(workspace, original=trained.original, pinned=trained.pinned)
     if stats is not None:
         workspace = replace(workspace, stats=Stats.load(stats) if isinstance(stats, str | os.PathLike) else stats)
     return Bench(Experiment(workspace, Recipe() if recipe is None else recipe, chosen))
@@ -91,6 +96,8 @@ def as_model(source: Any, input_shapes: InputShapes | None = None, example: Any 
     """`load_model`, which also takes our own results."""
     if isinstance(source, Bench):
         source = source.source
+    elif (trained := qat.restore(source)) is not None:
+        source = trained.model
     return load_model(source.model if isinstance(source, Quantized | Trace) else source, input_shapes, example)
 
 

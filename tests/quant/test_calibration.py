@@ -100,3 +100,12 @@ def test_rounding_is_quantize_linears(bits, signed, symmetric, axis, seed):
     assert np.all(
         abs(encoding.dequantize(encoding.quantize(weights)) - weights) <= encoding.spread(weights.shape)[0] * 0.51
     )
+
+
+@pytest.mark.parametrize("scheme", [UINT8, INT8], ids=str)
+@pytest.mark.parametrize(("low", "high", "step"), [(0, 120, 1 / 255), (-97, 30, 0.5847), (0, 1, 1.0), (-50, 0, 3.0)])
+def test_mse_holds_former_integers_exactly(scheme, low, high, step):
+    values = (np.random.default_rng(0).integers(low, high + 1, (10, 1000)) * step).astype(np.float32)
+    encoding = encode_range(*wb.MSE().range(stats_of(values), scheme), scheme)
+    np.testing.assert_allclose(encoding.dequantize(encoding.quantize(values)), values, rtol=1e-5)
+    assert encoding.scale <= 2 * (high - low) * step / 127

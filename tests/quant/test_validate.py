@@ -70,7 +70,7 @@ def lost_layer(graph):
         (changed("conv2/weight/dq", 2, lambda zero: zero + 1), "zero point off the middle"),
         (changed("conv1/weight/dq", 0, lambda weights: weights * 2), r"integers outside \(-15, 15\)"),
         (changed("conv2/bias/dq", 1, lambda scale: scale * 2), "bias scale"),
-        (changed("conv2/bias/dq", 0, lambda bias: bias.astype(np.int16)), "not int32"),
+        (changed("conv2/bias/dq", 0, lambda bias: bias.astype(np.int8)), "not int32"),
         (wrong_axis, "along axis 1, but its output channels are axis 0"),
         (bypassed_input, "input 0 of 'conv1' has no DequantizeLinear"),
         (bypassed_output, "output 0 of 'conv2' is not read by one QuantizeLinear alone"),

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench import files
+from workbench import files, qat
 from workbench.analysis.evaluation import Evaluation, Metric
 from workbench.bench.experiment import Experiment
 from workbench.data.dataset import Dataset
 from workbench.display import Displayable
+from workbench.errors import AccuracyWarning
 from workbench.graph.model import Model
+from workbench.quant.encodings import untrained_sites
 from workbench.quant.plan import Plan
 from workbench.quant.quantized import Quantized
 from workbench.quant.recipe import Recipe
@@ -143,7 +147,16 @@ class Bench(Displayable):
 
     def quantize(self) -> Quantized:
         """The Q/DQ model. It is compared with float on a few samples, with a warning if it is badly off."""
-        return self.snapshot().quantize()
+        now = self.snapshot()
+        if now.workspace.pinned and (untrained := untrained_sites(now.plan, now.workspace.pinned)):
+            warnings.warn(
+                f"{len(untrained)} quantizers, from the {untrained[0].role} of {untrained[0].layer!r} on, are not "
+                "those that the model was trained with, so their ranges are calibrated anew. Keep the recipe and "
+                "target of the training to export what was trained.",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+        return now.quantize()
 
     def evaluate(self, x: Any = None, labels: Any = None, *, metric: Metric | None = None) -> Evaluation:
         """Compare the model that ships with the float one, on `x` or else on the kept samples.
@@ -200,6 +213,19 @@ class Bench(Displayable):
         return self.snapshot().optimize(
             x, labels, minimize=minimize, adopt=self._edit, max_drop=max_drop, min_sqnr=min_sqnr, metric=metric
         )
+
+    def trainable(self, *, learn_ranges: bool = False, freeze_batch_norm: bool = True) -> Any:
+        """A copy of the PyTorch or Keras model with fake quantizers at the plan's sites. `wb.load` takes it back.
+
+        Args:
+            learn_ranges: Train the quantizers' scales along with the weights.
+            freeze_batch_norm: Batch norms keep their statistics, so that training computes what the export does.
+        """
+        now = self.snapshot()
+        unrefined = now.variant(replace(now.recipe, refinements=(), only_if_better=False)).quantized
+        feed = None if now.samples is None else next(now.samples.head(2).batches(2)).feed
+        options = {"learn_ranges": learn_ranges, "freeze_batch_norm": freeze_batch_norm}
+        return qat.trainable(now.workspace.original, unrefined, now.recipe, now.source, feed, **options)
 
     def compile(self) -> Compiled:
         """The integer `.tflite` and, for an Ethos-U target, Vela's output with its cost by layer."""

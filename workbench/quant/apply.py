@@ -12,7 +12,8 @@ from workbench import jobs
 from workbench.graph import nodes
 from workbench.graph.layers import Layer
 from workbench.graph.model import Model
-from workbench.graph.nodes import constant, name_of
+from workbench.graph.nodes import attribute, constant, name_of
+from workbench.graph.tensors import MOVING_OPS, is_real
 from workbench.quant.arithmetic import Encoding
 from workbench.quant.encodings import bias_encoding_scale
 from workbench.quant.plan import Decision, Plan, Site, SiteKey
@@ -69,7 +70,16 @@ class _Writer:
             self._guard(node, index)
         for site, value in outputs:
             self._quantize_output(site, value)
-        if decision.quantizable and decision.fused_into is None and reads is None and layer.kind != "Embedding":
+        if layer.op == "AveragePool" and set(attribute(node, "dilations", ())) == {1}:
+            del node.attributes["dilations"]  # ONNX Runtime's integer kernel rejects even the default
+        computes = decision.quantizable or layer.op not in (*MOVING_OPS, "Cast", "Clip", "Relu")
+        if (
+            computes
+            and is_real(layer.output)
+            and reads is None
+            and not decision.fused_into
+            and layer.kind != "Embedding"
+        ):
             node.metadata_props[nodes.LEFT_IN_FLOAT] = decision.reason
 
     def finish(self) -> Model:
@@ -92,6 +102,8 @@ class _Writer:
     def _needs_guard(self, layer: Layer, decision: Decision) -> bool:
         """ONNX Runtime quantizes whatever it finds between a DQ and a Q, float weights and biases included."""
         target = self.plan.target
+        if layer.op == "AveragePool" and all(attribute(layer.node, a) for a in ("ceil_mode", "count_include_pad")):
+            return True  # its integer kernel divides a partial last window by the whole kernel's size
         if not target.guards_float or decision.fused_into or layer.name in self.tail or target.rule_for(layer) is None:
             return False
         weights = decision.site("weight")

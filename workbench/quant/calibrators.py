@@ -15,7 +15,7 @@ from workbench.quant.stats import TensorStats
 
 class Calibrator(ABC):
     def range(self, stats: TensorStats, scheme: Scheme) -> tuple[float, float]:
-        """The range to cover. It holds zero, and lies within what was seen."""
+        """The range to cover, which holds zero."""
         low, high = min(stats.low, 0.0), max(stats.high, 0.0)
         if low == high or not stats.bins()[2].size:
             return low, high
@@ -69,6 +69,10 @@ class Percentile(Calibrator):
 class MSE(Calibrator):
     """Minimises the tensor's squared error, from clipping and rounding together."""
 
+    def range(self, stats: TensorStats, scheme: Scheme) -> tuple[float, float]:
+        """Values that were integers once, as pixels were, get a grid that holds each of them exactly."""
+        return _exact_range(stats, scheme) or super().range(stats, scheme)
+
     def _clip(self, stats: TensorStats, scheme: Scheme, low: float, high: float) -> tuple[float, float]:
         lower, upper, counts = stats.bins()
         # Sampling may have missed the extremes, and they are what clipping costs most.
@@ -121,6 +125,28 @@ class Entropy(Calibrator):
 
 
 CALIBRATORS: dict[str, type[Calibrator]] = {kind.__name__: kind for kind in (MinMax, Percentile, Entropy, MSE)}
+
+
+def _exact_range(stats: TensorStats, scheme: Scheme) -> tuple[float, float] | None:
+    """The finest grid that holds every value, if they are all multiples of one step and the grid has room."""
+    low, high = min(stats.low, 0.0), max(stats.high, 0.0)
+    peak, levels = max(-low, high), scheme.limits[1] - scheme.limits[0]
+    if not 2 <= stats.keys.size <= min(levels, 255) + 2 or not peak:
+        return None
+    lower, upper, counts = stats.bins()
+    # Values that each stand once could lie on a grid by chance.
+    if counts.sum() < 8 * counts.size:
+        return None
+    room = levels // 2 if scheme.symmetric else int(levels * peak / (high - low) + 1e-3)
+    for multiples in range(1, min(room, 255) + 1):
+        step = peak / multiples
+        ends = np.array([low, high]) / step
+        if np.all(np.floor(upper / step + 1e-3) >= lower / step - 1e-3) and np.allclose(ends, np.rint(ends), atol=1e-3):
+            step /= room // multiples
+            if scheme.symmetric:
+                return -step * room, step * room
+            return (low, low + step * levels) if high else (-step * levels, 0.0)
+    return None
 
 
 def _magnitudes(stats: TensorStats) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

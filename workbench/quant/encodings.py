@@ -39,7 +39,7 @@ def choose_encodings(
         cache: Results of earlier calls with the same `model` and `stats`.
     """
     cache = {} if cache is None else cache
-    given = {s: kept for s in plan.all_sites if (kept := (pinned or {}).get(s.key)) and kept.scheme == s.scheme}
+    given = _still_valid(plan, pinned or {})
     given_grids = {site.grid: kept for site, kept in given.items() if site.role != "weight"}
     encodings: Encodings = {}
     for site in plan.all_sites:
@@ -60,6 +60,27 @@ def choose_encodings(
                 cache[key] = _encode_grid(model, site.grid, calibrator, stats)
             encodings[site.key] = cache[key]
     return encodings
+
+
+def _still_valid(plan: Plan, pinned: Mapping[SiteKey, Encoding]) -> dict[Site, Encoding]:
+    """The pinned encodings that fit their sites. A signed grid is the same as an unsigned one, shifted."""
+    valid = {}
+    for site in plan.all_sites:
+        kept = pinned.get(site.key)
+        if kept is not None and replace(kept.scheme, signed=site.scheme.signed) == site.scheme:
+            shift = site.scheme.limits[0] - kept.scheme.limits[0]
+            valid[site] = (
+                replace(kept, scheme=site.scheme, zero_point=np.asarray(kept.zero_point + shift)) if shift else kept
+            )
+    return valid
+
+
+def untrained_sites(plan: Plan, pinned: Mapping[SiteKey, Encoding]) -> list[Site]:
+    """The sites that training did not see in this form, so that their ranges are calibrated anew."""
+    valid = _still_valid(plan, pinned)
+    grids = {site.grid for site in valid}
+    measured = [site for site in plan.all_sites if site not in valid and site.grid not in grids and not site.grid.fixed]
+    return [site for site in measured if site.role != "weight" or site.key in pinned]
 
 
 def bias_encoding_scale(bias: np.ndarray, inputs: Encoding, weights: Encoding) -> np.ndarray:

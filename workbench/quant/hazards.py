@@ -91,7 +91,7 @@ class _Finder:
             if peak >= 50 and (operand.high <= 0 or source.op == "Sub" and operand.low >= 0):
                 for name in (name_of(value) for value in path if value is not None):
                     reason = f"{name!r} holds an attention mask of {-peak:.3g}, which would leave the scores few steps"
-                    self.found.tensors.setdefault(name, Hazard(reason, fatal=peak >= 1000))
+                    self.found.tensors.setdefault(name, Hazard(reason, fatal=True))
 
     def _check_faint(self, layer: Layer) -> None:
         if layer.op in ("Softmax", "Sigmoid") and (stats := self.stats.get(layer.output.name)) is not None:

@@ -106,10 +106,6 @@ class _Placer:
             return "its result is not a real number"
         if rule is None:
             return f"target '{self.target.name}' has no integer kernel for {layer.op}"
-        if layer.op == "AveragePool" and all(
-            nodes.attribute(layer.node, a) for a in ("ceil_mode", "count_include_pad")
-        ):
-            return "integer kernels average a partial last window wrongly when padding counts"
         if layer.op == "AveragePool" and set(nodes.attribute(layer.node, "dilations", [1])) != {1}:
             return "there is no integer kernel for a dilated average"
         if layer.weight is not None and not nodes.is_constant(layer.weight):
