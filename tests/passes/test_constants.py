@@ -11,6 +11,12 @@ def test_constants_fold_as_the_runtime_computes_them():
     assert ops(trace) == {"Add": 1} and trace.model.values["f"].const_value.numpy().tolist() == [-3, 3]
 
 
+def test_a_constant_cast_like_an_input_is_a_constant():
+    assert ops(rewritten(parse("(float[2] x) => (float[2] y)", "k = CastLike(two, x) y = Mul(x, k)", two=2))) == {
+        "Mul": 1
+    }
+
+
 def test_constant_and_repeated_outputs_keep_their_names():
     signature = "(float[2] x) => (float[2] k, float[2] same, float[2] r, float[2] again)"
     model = parse(signature, "k = Neg(w) same = Identity(x) r = Relu(x) again = Dropout(r)", w=normal(2))

@@ -69,6 +69,31 @@ def test_reshapes_merge_for_every_batch_size(body, expected):
     assert_same_outputs(model, trace.model, {"x": normal(3, 4, 6)})
 
 
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (  # a Keras Conv1D with its bias and norm
+            "u = Unsqueeze(x, two) c = Conv(u, w) s = Squeeze(c, two) a = Add(s, k) m = Mul(k, a) y = Relu(m)",
+            ["Unsqueeze", "Conv", "Relu", "Squeeze"],
+        ),
+        (  # a Keras Dense on tokens
+            "f = Flatten<axis=2>(x) p = MatMul(f, d) r = Reshape(p, back) y = Add(r, b)",
+            ["Flatten", "Gemm", "Reshape"],
+        ),
+        (
+            "f = Flatten<axis=2>(x) p = MatMul(f, d) r = Reshape(p, back) y = Add(r, k)",
+            ["Flatten", "MatMul", "Reshape", "Add"],
+        ),
+        ("f = Flatten<axis=2>(x) s = Softmax(f) y = Reshape(s, back)", ["Softmax"]),
+        ("f = Flatten(x) s = Softmax(f) y = Reshape(s, back)", ["Flatten", "Softmax", "Reshape"]),
+    ],
+)
+def test_a_reshape_makes_way_only_where_the_channels_line_up(body, expected):
+    constants = {"w": normal(4, 4, 1, 1), "d": normal(4, 4), "k": normal(4, 1), "b": normal(4), "back": [-1, 4, 4]}
+    trace = rewritten(parse("(float[N,4,4] x) => (float[N,4,4] y)", body, two=[2], **constants), {"x": normal(3, 4, 4)})
+    assert [node.op_type for node in trace.model.graph] == expected
+
+
 def test_a_zero_that_copies_the_first_reshape_is_not_misread():
     body = "f = Reshape(x, fold) y = Reshape(f, split)"
     model = parse("(float[N,T,6] x) => (float[?,2,3] y)", body, fold=[-1, 6], split=[0, 2, 3])

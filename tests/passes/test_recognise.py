@@ -1,8 +1,11 @@
 import math
 
+import numpy as np
 import pytest
+from scipy.special import erfc
 
-from tests.passes.graphs import normal, ops, parse, refusal, rewritten
+from tests.passes.graphs import normal, ops, parse, refusal, rewritten, run
+from workbench.passes import prepare
 
 TOKENS = "(float[N,3,8] x) => (float[?,?,?] y)"
 CONSTANTS = {
@@ -36,6 +39,11 @@ def recognised(body, signature=TOKENS):
             "LayerNormalization",
             CENTRED("last", "Mul(d, d)")
             + " r = Reciprocal(s) i = Mul(r, g) k = Mul(x, i) n = Neg(m) o = Mul(n, i) t = Add(o, b) y = Add(k, t)",
+        ),
+        (
+            "LayerNormalization",
+            "m = ReduceMean(x, last) q = Mul(x, x) v = ReduceMean(q, last) n = ReduceMean(x, last) "
+            "p = Mul(n, n) d = Sub(v, p) c = Max(d, zero) e = Add(c, eps) s = Sqrt(e) k = Sub(x, m) y = Div(k, s)",
         ),
         ("HardSwish", f"{GATE} m = Mul(x, c) y = Div(m, six)"),
         ("HardSwish", f"{GATE} m = Div(c, six) y = Mul(m, x)"),
@@ -76,6 +84,14 @@ def test_a_residual_or_a_position_table_is_not_taken_for_the_bias(addend):
 def test_near_matches_are_refused_with_the_reason(name, body, reason):
     trace = recognised(body)
     assert reason in refusal(trace, f"recognise_{name}") and not trace[f"recognise_{name}"].rewrites
+
+
+def test_the_erfc_that_tf2onnx_leaves_becomes_a_gelu_that_runs():
+    body = "h = Mul(half, x) n = Neg(x) d = Mul(n, inverse) e = Erfc(d) y = Mul(h, e)"
+    x = 3 * normal(1, 3, 8)
+    (y,) = run((trace := prepare(parse(TOKENS, body, 18, **CONSTANTS))).model, {"x": x})
+    assert ops(trace) == {"Gelu": 1}
+    np.testing.assert_allclose(y, 0.5 * x * erfc(-x / math.sqrt(2)), atol=1e-5)
 
 
 def test_the_fused_op_takes_the_name_of_its_module():

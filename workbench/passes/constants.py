@@ -81,6 +81,7 @@ class _Folder:
         for node in rewriter.nodes():
             if not any(map(is_read, node.outputs)):
                 continue
+            self._fix_cast_like(node)
             self._fix_reshape(node)
             if not self._changed.isdisjoint(node.inputs) and rewriter.infer(node):
                 self._changed.update(node.outputs)
@@ -94,6 +95,14 @@ class _Folder:
         if len(rewriter.rewrites) == count:
             return False
         return any(_elements(output) is None for node in rewriter.nodes() for output in node.outputs)
+
+    def _fix_cast_like(self, node: ir.Node) -> None:
+        if op_of(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+            self._rewriter.rewrote(node, "CastLike of a known type → Cast")
+            node.op_type = "Cast"
+            self._rewriter.set_attributes(node, to=int(like.dtype))
+            self._rewriter.set_input(node, 1, None)
+            node.resize_inputs(1)
 
     def _fix_reshape(self, node: ir.Node) -> None:
         if op_of(node) == "Reshape" and (target := self._sizes.reshape_target(node)) is not None:

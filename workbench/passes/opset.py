@@ -14,6 +14,7 @@ import onnx_ir as ir
 from workbench.errors import ModelError
 from workbench.graph import nodes
 from workbench.graph.nodes import attribute, constant, dims, input_of
+from workbench.graph.shapes import infer_shapes
 from workbench.passes.rewriter import Rewriter
 
 OPSET = 21
@@ -29,6 +30,8 @@ def upgrade_opset(rewriter: Rewriter) -> None:
     imports[""] = OPSET
     rewriter.rewrote(rewriter.model.graph.outputs[0], f"opset {old} → {OPSET}")
     upgrade_nodes(rewriter, rewriter.nodes(), old, OPSET)
+    if len(rewriter.rewrites) > 1 and any(node.outputs[0].shape is None for node in rewriter.nodes()):
+        infer_shapes(rewriter.model)
 
 
 def upgrade_nodes(rewriter: Rewriter, graph_nodes: Iterable[ir.Node], old: int, new: int) -> None:
@@ -159,6 +162,16 @@ def _grid_sample(rewriter: Rewriter, node: ir.Node) -> None:
     rewriter.set_attributes(node, mode=attribute(node, "mode", "bilinear").removeprefix("bi"))
 
 
+def _erfc(rewriter: Rewriter, node: ir.Node) -> None:
+    """ONNX has no Erfc, but tf2onnx leaves one in each GELU of Keras 3."""
+    node.op_type = "Erf"
+    one = rewriter.constant(np.ones((), np.float32), f"{node.name}.one")
+    like = rewriter.insert(node, "CastLike", [one, node.inputs[0]], f"{node.name}.one")
+    difference = rewriter.append(node, "Sub", like.outputs, f"{node.name}.complement")
+    difference.replace_input_with(0, like.outputs[0])
+    difference.replace_input_with(1, node.outputs[0])
+
+
 def _scatter(_: Rewriter, node: ir.Node) -> None:
     node.op_type = "ScatterElements"
 
@@ -186,6 +199,7 @@ _ADAPTERS: dict[str, dict[int, Adapter]] = {
     "Clip": {11: _clip},
     "DFT": {20: _dft},
     "Dropout": {12: _dropout},
+    "Erfc": {OPSET: _erfc},
     "GridSample": {20: _grid_sample},
     "GroupNormalization": {21: _group_norm},
     "Pad": {11: _pad},

@@ -40,11 +40,11 @@ PASSES = (
         cleanup.remove_dead_code,
         constants.fold_constants,
         cleanup.remove_identities,
-        recognise.recognise_gelu,
-        recognise.recognise_layer_norm,
-        recognise.recognise_hard_swish,
+        recognise.recognise_layer_norm,  # while its axes are still the last ones
         reshapes.remove_reshapes,
         transposes.remove_transposes,
+        recognise.recognise_gelu,  # tf2onnx leaves Transposes in the middle of these
+        recognise.recognise_hard_swish,
         padding.fold_pad,
         padding.trim_padding,
         affine.fold_batch_norm,

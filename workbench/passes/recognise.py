@@ -15,11 +15,16 @@ from workbench.passes.algebra import ARITHMETIC, Algebra, Polynomial, ancestors,
 from workbench.passes.rewriter import Rewriter
 
 _ROOT = math.sqrt(2 / math.pi)
-_GELU_ARGUMENTS = {"Erf": {"x": math.sqrt(0.5)}, "Tanh": {"x": _ROOT, "xxx": 0.044715 * _ROOT}}
+_GELU_ARGUMENTS = {
+    "Erf": {"x": math.sqrt(0.5)},
+    "Tanh": {"x": _ROOT, "xxx": 0.044715 * _ROOT},
+}
 _PRECISION = 2e-4
 """√2 in float16, or typed with four digits, is this far off. It moves a GELU by less than 2e-5 of its input."""
 _MEANS = ("ReduceMean", "GlobalAveragePool")
-_PARTS = (*ARITHMETIC, *_MEANS, "Erf", "Tanh", "Sqrt", "Clip", "HardSigmoid")
+_VARIANCES = (({"xx": 1, "mx": -2, "mm": 1}, {"v": 1}), ({"xx": 1}, {"v": 1, "mm": -1}))
+"""`mean((x - m)²)` and `mean(x²) - m²`: what is averaged, and the variance in terms of that average `v`."""
+_PARTS = (*ARITHMETIC, *_MEANS, *_GELU_ARGUMENTS, "Sqrt", "Max", "Relu", "Clip", "HardSigmoid")
 
 
 def recognise_gelu(rewriter: Rewriter) -> None:
@@ -54,8 +59,8 @@ def recognise_layer_norm(rewriter: Rewriter) -> None:
     for root in rewriter.nodes("Sqrt"):
         if (found := _moments(root)) is None:
             continue
-        x, mean, epsilon = found
-        shape, reduced = dims(x) or (), _mean_axes(mean)
+        x, reduced, epsilon = found
+        shape = dims(x) or ()
         if reduced != list(range(len(shape) - len(reduced), len(shape))):
             rewriter.refuse(root, f"it normalises the axes {reduced}, and LayerNormalization takes only the last ones")
             continue
@@ -63,7 +68,7 @@ def recognise_layer_norm(rewriter: Rewriter) -> None:
         if len(sizes) != len(reduced):
             rewriter.refuse(root, "the size of the axes that it normalises is dynamic")
             continue
-        algebra = Algebra({x: "x", mean.outputs[0]: "m", root.outputs[0]: "s"})
+        algebra = Algebra({**_unknowns(x, reduced), root.outputs[0]: "s"})
         ends = [(node, terms) for node, terms in algebra.after(root.outputs[0]) if _is_norm(terms, sizes)]
         # The farthest that every use passes through takes in γ and β.
         while len(ends) > 1 and not _is_only_path(ends[-2][0], ends[-1][0]):
@@ -79,22 +84,37 @@ def recognise_layer_norm(rewriter: Rewriter) -> None:
         _fuse(rewriter, last, "LayerNormalization", operands, {"axis": -len(sizes), "epsilon": epsilon})
 
 
-def _moments(root: ir.Node) -> tuple[ir.Value, ir.Node, float] | None:
-    """`x`, the node of its mean and ε, if `root` is `Sqrt(variance(x) + ε)`."""
+def _moments(root: ir.Node) -> tuple[ir.Value, list[int], float] | None:
+    """`x`, the axes of its moments and ε, if `root` is `Sqrt(variance(x) + ε)`."""
     add = qdq.producer(root.inputs[0], "Add")
     if add is None:
         return None
     first = int(is_constant(add.inputs[0]))
-    variance, epsilon = qdq.producer(add.inputs[first], *_MEANS), constant(add.inputs[1 - first])
-    if variance is None or epsilon is None or epsilon.size != 1 or not _mean_axes(variance):
+    variance, epsilon = _unclamped(add.inputs[first]), constant(add.inputs[1 - first])
+    if epsilon is None or epsilon.size != 1:
         return None
-    for value in ancestors(variance.inputs[0]):
-        mean = qdq.producer(value, *_MEANS)
-        if mean is None or (x := mean.inputs[0]) is None or _mean_axes(mean) != _mean_axes(variance):
-            continue
-        if matches(Algebra({x: "x", value: "m"}).of(variance.inputs[0]), {"xx": 1, "mx": -2, "mm": 1}):
-            return x, mean, float(epsilon.item())
+    for moment in filter(None, (qdq.producer(value, *_MEANS) for value in ancestors(variance))):
+        reduced = _mean_axes(moment)
+        for x in ancestors(moment.inputs[0]) if reduced else ():
+            unknowns = _unknowns(x, reduced)
+            inner = Algebra(unknowns).of(moment.inputs[0])
+            outer = Algebra({**unknowns, moment.outputs[0]: "v"}).of(variance)
+            if any(matches(inner, squares) and matches(outer, rest) for squares, rest in _VARIANCES):
+                return x, reduced, float(epsilon.item())
     return None
+
+
+def _unclamped(variance: ir.Value | None) -> ir.Value | None:
+    """`v` for `Max(v, 0)`, which only guards a variance against rounding."""
+    if (clamp := qdq.producer(variance, "Max", "Relu")) is None:
+        return variance
+    operands = [value for value in clamp.inputs if (array := constant(value)) is None or array.size != 1 or array.any()]
+    return operands[0] if len(operands) == 1 else variance
+
+
+def _unknowns(x: ir.Value, reduced: list[int]) -> dict[ir.Value, str]:
+    means = [node for node in x.consumers() if op_of(node) in _MEANS and _mean_axes(node) == reduced]
+    return {x: "x", **{node.outputs[0]: "m" for node in means}}
 
 
 def _mean_axes(mean: ir.Node) -> list[int]:

@@ -12,13 +12,16 @@ from workbench.passes.rewriter import Rewriter
 from workbench.passes.sizes import Sizes
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_BY_CHANNEL = ("Add", "Sub", "Mul", "Div")
+_BY_ROW = ("Softmax", "LogSoftmax")
+_LONGEST_AFFINE = 6
 
 
 def remove_reshapes(rewriter: Rewriter) -> None:
     """`Reshape(Reshape(x))` → `Reshape(x)`, also across activations; a Reshape to the shape that `x` has → `x`.
 
-    A Transpose that moves only axes of size 1 counts as a first Reshape. In a Q/DQ graph, a Reshape whose two sides
-    are quantized differently stays.
+    A Reshape that parts a layer from its bias or activation moves after them. In a Q/DQ graph, a Reshape whose two
+    sides are quantized differently stays.
     """
     sizes = Sizes(rewriter.model.graph)
     for node in rewriter.nodes(*_RESHAPES):
@@ -26,8 +29,9 @@ def remove_reshapes(rewriter: Rewriter) -> None:
             pass
         x = node.inputs[0]
         if x is None or not _keeps_shape(x, node.outputs[0], sizes):
-            continue
-        if qdq.requantizes(node):
+            while _sink(rewriter, node):
+                pass
+        elif qdq.requantizes(node):
             rewriter.refuse(node, qdq.REQUANTIZES)
         else:
             rewriter.rewrote(node, f"removed a {node.op_type} to the shape that its input has")
@@ -42,19 +46,81 @@ def _keeps_shape(x: ir.Value, y: ir.Value, sizes: Sizes) -> bool:
     return len(differing) <= 1 and 0 not in sizes.of(x)
 
 
+def _sink(rewriter: Rewriter, node: ir.Node) -> bool:
+    """`f(Reshape(layer))` → `Reshape(f(layer))`, where `f` is an activation or works by channel with a constant."""
+    x, y = node.inputs[0], node.outputs[0]
+    user = nodes.only_consumer(y)
+    if x is None or user is None or nodes.only_consumer(x) is None or (axis := _channel_axis(x)) is None:
+        return False
+    if op_of(user) in _BY_CHANNEL:
+        index = int(user.inputs[0] is y)
+        if (array := constant(user.inputs[index])) is None or (moved := _before_reshape(array, node, axis)) is None:
+            return False
+        rewriter.set_constant(user, index, moved, "operand")
+    elif op_of(user) not in ("Relu", "Clip"):
+        return False
+    rewriter.rewrote(node, f"moved after {user.op_type} {user.name!r}, which belongs to the layer before it")
+    result, position = user.outputs[0], user.inputs.index(y)
+    rewriter.replace(result, y)
+    user.replace_input_with(position, x)
+    node.replace_input_with(0, result)
+    result.shape = x.shape
+    user.append(node)
+    return True
+
+
+def _channel_axis(value: ir.Value | None) -> int | None:
+    """The axis of the channels, if `value` comes from a weighted layer and at most a few constants applied to it."""
+    rank = len(dims(value) or ())
+    for _ in range(_LONGEST_AFFINE):
+        if (node := qdq.producer(value, *_BY_CHANNEL)) is None or not any(map(nodes.is_constant, node.inputs)):
+            break
+        value = node.inputs[int(nodes.is_constant(node.inputs[0]))]
+    layer = qdq.producer(value, "Conv", "ConvTranspose", "Gemm", "MatMul")
+    if layer is None or not rank or not nodes.is_constant(layer.inputs[1]):
+        return None
+    return rank - 1 if op_of(layer) == "MatMul" else 1
+
+
+def _before_reshape(array: np.ndarray, node: ir.Node, axis: int) -> np.ndarray | None:
+    """An operand of the Reshape's output as one of its input, if it varies along the input's `axis` alone."""
+    old, new = dims(node.inputs[0]) or (), dims(node.outputs[0])
+    if new is None or array.ndim > len(new):
+        return None
+    if array.size == 1:
+        return array.reshape(())
+    if array.size != old[axis] or array.size not in array.shape:
+        return None
+    along = array.shape.index(array.size) - array.ndim + len(new)
+    inner = [[size for size in sizes if size != 1] for sizes in (old[axis + 1 :], new[along + 1 :])]
+    if None in (*inner[0], *inner[1]):
+        is_same = op_of(node) in ("Squeeze", "Unsqueeze") and inner[0] == inner[1]
+    else:
+        is_same = np.prod(np.array(inner[0])) == np.prod(np.array(inner[1]))
+    return array.reshape(-1, *[1] * (len(old) - 1 - axis)) if is_same and new[along] == array.size else None
+
+
 def _keeps_order(transpose: ir.Node) -> bool:
+    """Whether it moves only axes of size 1, and so is a Reshape."""
     shape, perm = dims(transpose.inputs[0]), axes.perm_of(transpose)
     moved = [axis for axis in perm or () if shape and shape[axis] != 1]
     return shape is not None and moved == sorted(moved)
 
 
+def _keeps_rows(softmax: ir.Node, x: ir.Value) -> bool:
+    width = (dims(softmax.inputs[0]) or (None,))[-1]
+    return attribute(softmax, "axis", -1) == -1 and width is not None and (dims(x) or ())[-1:] == (width,)
+
+
 def _merge(rewriter: Rewriter, node: ir.Node, sizes: Sizes) -> bool:
     between, value = [], node.inputs[0]
-    while value is not None and (unary := qdq.producer(value, *axes.UNARY)) and nodes.only_consumer(value):
+    while value is not None and (unary := qdq.producer(value, *axes.UNARY, *_BY_ROW)) and nodes.only_consumer(value):
         between.append(unary)
         value = unary.inputs[0]
     first = (qdq.producer if between else qdq.producer_behind_qdq)(value, *_RESHAPES, "Transpose")
     if first is None or (x := first.inputs[0]) is None or (op_of(first) == "Transpose" and not _keeps_order(first)):
+        return False
+    if not all(_keeps_rows(each, x) for each in between if op_of(each) in _BY_ROW):
         return False
     if not qdq.is_exact(first, value):
         rewriter.refuse(first, qdq.REQUANTIZES)
