@@ -209,3 +209,14 @@ class Later(Block):
             return sheet.draw(self.draw)
         sheet.slots[self.key] = self.draw
         return tag("div", class_="qw-slot", data_slot=self.key)
+
+
+class Element(Group):
+    """Blocks in any HTML element, with attributes as `tag` takes them."""
+
+    def __init__(self, name: str, *content: Content, **attributes: object) -> None:
+        super().__init__(*content)
+        self.name, self.attributes = name, attributes
+
+    def html(self, sheet: Sheet) -> Markup:
+        return tag(self.name, sheet.render(self.content), **self.attributes)

@@ -1,14 +1,23 @@
-"""The Bench's own graph, with its plan drawn on it."""
+"""The Bench's own graph, with its plan drawn on it, and its headline figures."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from workbench.graph.layers import WEIGHTED_KINDS
 from workbench.graph.model import Model
-from workbench.quant.plan import Plan
+from workbench.quant.plan import Decision, Plan
 from workbench.quant.scheme import Scheme
 from workbench.views import plugins
+from workbench.views.blocks import Figures, Later
+from workbench.views.graph import paint
 from workbench.views.graph.block import Graph
-from workbench.views.graph.paint import Colouring
+from workbench.views.graph.paint import Categories, Colouring
 from workbench.views.view import View
+
+
+def headline_figures(view: View) -> Figures:
+    return Figures([Later(f"figure: {p.name}", p) for p in plugins.find("headline", view.experiment)])
 
 
 def layer_graph(view: View, colours: str | Colouring = "precision", height: int | None = None) -> Graph:
@@ -20,7 +29,7 @@ def layer_graph(view: View, colours: str | Colouring = "precision", height: int 
     return plan_graph(experiment.model, experiment.plan, colours, height=height)
 
 
-def plan_graph(model: Model, plan: Plan, colours: object, **options: object) -> Graph:
+def plan_graph(model: Model, plan: Plan, colours: Any, **options: Any) -> Graph:
     outputs = {site.tensor: site for site in plan.all_sites if site.role == "output"}
     badges = {("", tensor): integer_type(site.scheme) for tensor, site in outputs.items()}
     for site in plan.all_sites:
@@ -29,8 +38,37 @@ def plan_graph(model: Model, plan: Plan, colours: object, **options: object) -> 
             steps = [before, site] if before and before.grid != site.grid else [site]
             badges[site.layer, site.tensor] = "→".join(integer_type(step.scheme) for step in steps)
     notes = {site.layer: f"w{site.scheme.bits}" for site in plan.all_sites if site.role == "weight"}
-    return Graph(model, colours, notes=notes, badges=badges, **options)  # type: ignore[arg-type]
+    return Graph(model, colours, notes=notes, badges=badges, **options)
 
 
 def integer_type(scheme: Scheme) -> str:
     return f"{'i' if scheme.signed else 'u'}{scheme.bits}"
+
+
+def precision_of(decision: Decision) -> str:
+    """`w4 a8`, `w8 only`, `a16` or `float`."""
+    weights, activations = decision.site("weight"), decision.site("input") or decision.site("output")
+    if not decision.quantized:
+        return "float"
+    if activations is None:
+        return f"w{weights.scheme.bits} only" if weights else "fused"
+    return f"w{weights.scheme.bits} a{activations.scheme.bits}" if weights else f"a{activations.scheme.bits}"
+
+
+def precision_colours(model: Model, plan: Plan) -> Categories:
+    """What is unusual comes first, since a closed scope takes the colour of the first kind that it holds."""
+
+    def kind(decision: Decision) -> str:
+        if not decision.quantized:
+            return "float weights" if model.layers[decision.layer].kind in WEIGHTED_KINDS else "float"
+        host = plan.decisions[decision.fused_into] if decision.fused_into else decision
+        bits = {site.scheme.bits or 8 for site in host.sites} or {8}
+        if host.sites and all(site.role == "weight" for site in host.sites):
+            return "weights only"
+        return "under 8 bits" if min(bits) < 8 else "16 bits" if max(bits) > 8 else "8 bits"
+
+    colours = {
+        "float weights": paint.ORANGE, "under 8 bits": paint.PINK, "16 bits": paint.GREEN, "8 bits": paint.BLUE,
+        "weights only": paint.SKY, "float": paint.GREY,
+    }  # fmt: skip
+    return Categories({name: kind(decision) for name, decision in plan.decisions.items()}, colours)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 SELECTION = "selection"
 EXPERIMENT = "experiment"
 
 
+@runtime_checkable
 class Editable(Protocol):
     """The part of a Bench that views use."""
 

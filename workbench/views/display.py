@@ -1,0 +1,90 @@
+"""How values show in a notebook: a still that is saved with it, and over that a widget while a kernel answers."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from workbench.views import plugins, screen
+from workbench.views.assets import asset
+from workbench.views.blocks import Code, Text
+from workbench.views.sheet import Content, Draw, Sheet, tag
+from workbench.views.view import Editable, View
+
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+Bundle = dict[str, Any]
+
+
+def drawing(value: Any) -> Draw:
+    """The function that draws a value: its plug-in's, or else one that shows its `repr`."""
+    if isinstance(value, Editable):
+        return screen.workbench
+    by_type = {plugin.of_type: plugin for plugin in plugins.find("display")}
+    plugin = next((by_type[kind] for kind in type(value).__mro__ if kind in by_type), None)
+    return lambda view: Code(repr(value)) if plugin is None else plugin(view, value)
+
+
+def mimebundle(value: Any) -> Bundle:
+    """The value as one output, for callers that take no more."""
+    still, interactive = _still(value, complete=False)
+    return {**still, **_widget_bundle(_widget(value))} if interactive else still
+
+
+def show(value: Any) -> None:
+    """Display the widget and its still as two outputs, of which the style sheets show one.
+
+    In a single output, JupyterLab would prefer the widget even once its kernel is gone, and show only an error.
+    """
+    from IPython.core.getipython import get_ipython
+    from IPython.display import display
+
+    kernel = getattr(get_ipython(), "kernel", None)
+    if kernel is None:
+        display({"text/plain": repr(value)}, raw=True)
+        return
+    # A program that executes a notebook takes no input, and saves the outputs as soon as the cell ends.
+    attended = kernel.get_parent().get("content", {}).get("allow_stdin", False)
+    still, interactive = _still(value, complete=not attended)
+    if not interactive:
+        display(still, raw=True)
+        return
+    pictured, lock = None, threading.Lock()
+
+    def refresh() -> None:
+        nonlocal pictured
+        with lock:
+            if isinstance(value, Editable) and value.snapshot() is not pictured:
+                pictured = value.snapshot()
+                handle.update(_still(value, complete=True)[0], raw=True)
+
+    widget = _widget(value, refresh)
+    display({"text/plain": "", **_widget_bundle(widget)}, raw=True)
+    handle = display(still, raw=True, display_id=True)
+    if attended:
+        widget.session.start()
+
+
+def _widget(value: Any, *settled: Any) -> Any:
+    from workbench.views.widget import Widget
+
+    return Widget(drawing(value), value if isinstance(value, Editable) else None, *settled)
+
+
+def _widget_bundle(widget: Any) -> Bundle:
+    return {WIDGET_TYPE: widget._repr_mimebundle_()[0][WIDGET_TYPE]}
+
+
+def _still(value: Any, complete: bool) -> tuple[Bundle, bool]:
+    """The output that needs no script, and whether a widget would add anything. A Bench's figures take time."""
+    if isinstance(value, Editable):
+        sheet = Sheet(View.of(value.snapshot()), "still")
+        body = sheet.draw(lambda view: screen.summary(view, complete))
+    else:
+        sheet = Sheet(View(), "still")
+        body = sheet.draw(drawing(value))
+    note: Content = (
+        Text("This is a saved picture. Run the cell to explore it.", "muted") if sheet.wants_script else None
+    )
+    style = "qw qw-flow qw-still" if sheet.wants_script else "qw qw-flow"
+    html = tag("div", tag("style", asset("still.css")), body, sheet.render(note), class_=style)
+    return {"text/plain": repr(value), "text/html": str(html)}, sheet.wants_script

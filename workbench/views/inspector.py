@@ -1,0 +1,172 @@
+"""The inspector: all that is known of the selection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+from markupsafe import Markup
+
+from workbench.errors import WorkbenchError
+from workbench.graph import nodes
+from workbench.graph.layers import Layer
+from workbench.graph.model import Model
+from workbench.quant.scheme import BITS
+from workbench.views import edits, plugins, words
+from workbench.views.blocks import Code, Facts, Later, Row, Section, Text
+from workbench.views.controls import Checkbox, Select
+from workbench.views.graph.labels import title
+from workbench.views.sheet import Block, Content, Sheet, failure, tag, to_json
+from workbench.views.view import View
+
+LISTED_LAYERS = 30
+DETAILED_LAYERS = 400
+"""In a page with no kernel, the most layers that get the plug-ins' sections. Those with most weights come first."""
+HINT = Text("Click a layer to inspect it. Shift+click or Shift+drag selects several.", "muted")
+
+
+@dataclass(frozen=True)
+class Inspector(Block):
+    """For the Bench that the view has, or else for a bare `model`. A page gets every layer's inspection at once."""
+
+    model: Model
+
+    def html(self, sheet: Sheet) -> Markup:
+        if sheet.mode == "still":
+            return Markup()
+        if sheet.mode == "live":
+            later = Later("inspector", partial(_selection, self.model))
+            return tag("aside", later.html(sheet), class_="qw-inspector", aria_label="Inspector")
+        nothing = sheet.render(_nothing(self.model, sheet.view))
+        key = sheet.store(to_json({"layers": self._inspections(sheet), "nothing": nothing}))
+        return tag("aside", nothing, class_="qw-inspector", aria_label="Inspector", data_inspections=key)
+
+    def _inspections(self, sheet: Sheet) -> dict[str, str]:
+        view, layers = sheet.view, self.model.layers
+        sections = dict.fromkeys(layers, Markup())
+        detailed = sorted(layers.values(), key=lambda layer: -layer.parameters)[:DETAILED_LAYERS]
+        for plugin in _plugins(view):
+            for layer in detailed:
+                try:
+                    sections[layer.name] += sheet.render(Section(plugin.name, plugin(view, layer)))
+                except WorkbenchError as error:
+                    sections[layer.name] += sheet.render(Section(plugin.name, failure(error)))
+                    # Whatever failed would fail again for each layer, and take as long each time.
+                    break
+        return {
+            name: sheet.render([_heading(name, title(layer)), _decision(view, [name]), sections[name], describe(layer)])
+            for name, layer in layers.items()
+        }
+
+
+def _plugins(view: View) -> list[plugins.Plugin]:
+    return [] if view.experiment is None else plugins.find("inspector", view.experiment)
+
+
+def _heading(name: str, detail: str) -> Markup:
+    return tag("header", tag("h3", name), tag("span", detail, class_="qw-muted"))
+
+
+def _selection(model: Model, view: View) -> Content:
+    model = model if view.experiment is None else view.experiment.model
+    names = [name for name in view.selection if name in model.layers]
+    if not names:
+        return _nothing(model, view)
+    decision = view.experiment and Later("inspector: decision", lambda now: _decision(now, edits.selected_layers(now)))
+    if len(names) > 1:
+        parameters = words.amount(sum(model.layers[name].parameters for name in names))
+        short = edits.shortest_names(model, names)
+        heading = _heading(
+            short[0] if len(short) == 1 else "Selection", f"{len(names):,} layers, {parameters} parameters"
+        )
+        links = [tag("button", name, data_select=to_json([name])) for name in names[:LISTED_LAYERS]]
+        more = Text(f"and {len(names) - LISTED_LAYERS:,} more", "muted") if len(names) > LISTED_LAYERS else None
+        return [heading, decision, Section("Layers", tag("div", *links, class_="qw-links"), more)]
+    layer = model.layers[names[0]]
+    sections = [Later(f"inspector: {plugin.name}", partial(_section, plugin)) for plugin in _plugins(view)]
+    return [_heading(layer.name, title(layer)), decision, sections, describe(layer)]
+
+
+def _section(plugin: plugins.Plugin, view: View) -> Content:
+    names = edits.selected_layers(view)
+    return Section(plugin.name, plugin(view, view.experiment.model.layers[names[0]])) if len(names) == 1 else None
+
+
+def _nothing(model: Model, view: View) -> Content:
+    parameters = words.amount(sum(layer.parameters for layer in model.layers.values()))
+    recipe = Section("Recipe", Code(view.experiment.recipe.to_code())) if view.live and view.experiment else None
+    return [
+        _heading(model.name, f"{words.counted(len(model.layers), 'layer')}, {parameters} parameters"),
+        HINT,
+        recipe,
+        Section("Inputs", Facts({nodes.name_of(value): _tensor(value) for value in model.inputs})),
+        Section("Outputs", Facts({nodes.name_of(value): _tensor(value) for value in model.outputs})),
+    ]
+
+
+def _decision(view: View, names: Sequence[str]) -> Content:
+    """Whether the layers are quantized and why, with the controls that change it."""
+    experiment = view.experiment
+    if experiment is None or not names:
+        return None
+    decisions = [experiment.plan.decisions[name] for name in names]
+    on = [decision for decision in decisions if decision.quantized]
+    state = "Quantized" if on else "In float"
+    why = f"{state}: {decisions[0].reason}" if len(names) == 1 else f"{len(on):,} of {len(names):,} are quantized"
+    if experiment.prepared.imported or not any(decision.quantizable for decision in decisions):
+        return Section("Quantization", why)
+
+    def bits(role: str, roles: tuple[str, ...], allowed: Sequence[int]) -> Content:
+        sites = [site for decision in on for site in decision.sites if site.role in roles]
+        layers, used = list(dict.fromkeys(site.layer for site in sites)), {site.scheme.bits for site in sites}
+        change: Callable[[int], None] = partial(edits.set_bits, view, layers, role)
+        return Select(f"{role[:-1]} bits", allowed, used.pop() if len(used) == 1 else None, change) if sites else None
+
+    target = experiment.target
+    everything = all(decision.quantized or not decision.quantizable for decision in decisions)
+    controls = Row(
+        Checkbox("quantize", bool(on) if everything or not on else None, partial(edits.turn, view, names)),
+        Row(
+            bits("weights", ("weight",), target.allowed_weights.get("bits", BITS)),
+            bits("activations", ("input", "output"), target.allowed_activations.get("bits", BITS)),
+        ),
+    )
+    return Section("Quantization", controls, why)
+
+
+def describe(layer: Layer) -> Content:
+    """What the graph itself says of a layer."""
+    node = layer.node
+    facts = {
+        "op": layer.op,
+        "class": layer.source_class,
+        "parameters": layer.parameters or None,
+        **{name: _attribute(attribute) for name, attribute in node.attributes.items()},
+        "also named": ", ".join(layer.aliases[:6]) or None,
+    }
+    inputs = dict.fromkeys(value for value in (*node.inputs, layer.bias) if value is not None and value.name)
+    return [
+        Section("Layer", Facts(facts)),
+        Section("Inputs", Facts({nodes.name_of(value): _tensor(value) for value in inputs})),
+        Section("Outputs", Facts({nodes.name_of(value): _tensor(value) for value in layer.outputs if value.name})),
+    ]
+
+
+def _tensor(value: ir.Value) -> str:
+    """A lone number or a few integers, such as a scale or a shape, are spelled out. Weights never are."""
+    text = f"{words.dtype(value)} {words.shape(value)}"
+    tensor = ir.convenience.get_const_tensor(value)
+    if tensor is None:
+        return text
+    if tensor.size == 1 or (tensor.dtype == ir.DataType.INT64 and tensor.size <= 8):
+        return f"{text} = {', '.join(map(words.cell, tensor.numpy().ravel().tolist()))}"
+    return f"{text}, stored"
+
+
+def _attribute(attribute: ir.Attr) -> str:
+    if attribute.type.name not in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS"):
+        return f"a {attribute.type.name.lower()}"
+    values = list(attribute.value) if attribute.type.name.endswith("S") else [attribute.value]
+    return ", ".join(map(words.cell, values))[:200] if len(values) <= 16 else words.counted(len(values), "value")

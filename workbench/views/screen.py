@@ -1,0 +1,75 @@
+"""The workbench itself: the header, the tabs and the inspector."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from workbench.graph.model import Model
+from workbench.quant.calibrators import CALIBRATORS
+from workbench.quant.targets import TARGETS
+from workbench.views import plugins
+from workbench.views.blocks import Element, Later, Row
+from workbench.views.controls import Button, Select, Switch
+from workbench.views.export import export_menu, export_status
+from workbench.views.graph.block import Graph
+from workbench.views.inspector import Inspector
+from workbench.views.layer_graph import headline_figures, layer_graph
+from workbench.views.sheet import Content, tag
+from workbench.views.view import View
+
+
+def explorer(model: Model, header: Content, tabs: Mapping[str, Content]) -> Content:
+    """The frame that the workbench, a lone model and the file viewer share."""
+    body = Element("div", Switch("tab", tabs, style="tabs"), Inspector(model), class_="qw-body")
+    return Element("div", header and Element("div", header, class_="qw-header"), body, class_="qw-screen")
+
+
+def workbench(view: View) -> Content:
+    experiment = view.experiment
+    tabs = {plugin.name: Later(f"tab: {plugin.name}", plugin) for plugin in plugins.find("tab", experiment)}
+    return explorer(experiment.model, [Later("toolbar", _toolbar), headline_figures(view)], tabs)
+
+
+def summary(view: View, complete: bool) -> Content:
+    """What a saved notebook keeps of the workbench. Unless `complete`, only what takes no time."""
+    experiment = view.experiment
+    heading = tag("h3", f"{experiment.name} · {experiment.target.name}")
+    return (
+        [heading, headline_figures(view), Later("graph", layer_graph)]
+        if complete
+        else [heading, Graph(experiment.model)]
+    )
+
+
+def _toolbar(view: View) -> Content:
+    experiment, bench = view.experiment, view.bench
+    assert bench is not None
+    recipe, target = experiment.recipe, experiment.target
+    # The current ones may have options that the menus' own lack.
+    targets = {**TARGETS, target.name: target}
+    calibrators = {
+        **{name: kind() for name, kind in CALIBRATORS.items()},
+        type(recipe.calibrator).__name__: recipe.calibrator,
+    }
+
+    def calibrate(name: str) -> None:
+        view.edit(lambda now: now.calibrate(calibrators[name]))
+
+    code = f"bench.recipe = {recipe.to_code()}"
+    actions = Element(
+        "div",
+        Button("↶ Undo", bench.undo, enabled=bench.can_undo, hint="Ctrl+Z"),
+        Button("↷ Redo", bench.redo, enabled=bench.can_redo, hint="Ctrl+Shift+Z"),
+        tag("button", "Copy as code", data_copy=code, title=code),
+        export_menu(view),
+        class_="qw-actions",
+    )
+    return Row(
+        tag("h3", experiment.name),
+        Select("target", list(targets), target.name, lambda name: setattr(bench, "target", targets[name])),
+        None
+        if experiment.prepared.imported
+        else Select("calibrator", list(calibrators), type(recipe.calibrator).__name__, calibrate),
+        export_status(view),
+        actions,
+    )

@@ -1,0 +1,104 @@
+"""The Layers tab, its colourings, and what the inspector says of a layer's error and kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.graph.layers import Layer
+from workbench.views.graph.labels import by_family
+from workbench.views.kit import (
+    Categories,
+    Content,
+    Facts,
+    Graph,
+    Scale,
+    Table,
+    View,
+    colouring,
+    inspector,
+    layer_graph,
+    paint,
+    tab,
+    words,
+)
+from workbench.views.layer_graph import precision_colours
+
+
+def has_reference(experiment: Any) -> bool:
+    """Whether there are samples, and a float model to compare with on them."""
+    return experiment.samples is not None and not experiment.prepared.imported
+
+
+def has_kernels(experiment: Any) -> bool:
+    return experiment.target.backend == "onnxruntime" and experiment.can_quantize
+
+
+@tab("Layers", order=10)
+def layers(view: View) -> Iterator[Content]:
+    experiment = view.experiment
+    # The plan waits for calibration. The graph need not.
+    if view.live and "hazards" not in experiment.prepared.memo:
+        yield Graph(experiment.model)
+    if view.live:
+        yield layer_graph(view)
+    else:
+        table = experiment.layers().dropna(axis=1, how="all")
+        yield [
+            layer_graph(view),
+            Table(table.rename(columns=lambda name: name.replace("_", " ")), selects=list(table.index)),
+        ]
+
+
+@colouring("precision", order=10)
+def precision(view: View) -> Categories:
+    return precision_colours(view.experiment.model, view.experiment.plan)
+
+
+def _errors(view: View, column: str) -> dict[str, float]:
+    return view.experiment.evaluate(live=True).layers[column].dropna().to_dict()
+
+
+@colouring("error: own SQNR", order=20, when=has_reference)
+def local_error(view: View) -> Scale:
+    return Scale(_errors(view, "local_sqnr_db"), words.decibels, low_is_bad=True)
+
+
+@colouring("error: accumulated SQNR", order=21, when=has_reference)
+def accumulated_error(view: View) -> Scale:
+    return Scale(_errors(view, "accumulated_sqnr_db"), words.decibels, low_is_bad=True)
+
+
+@colouring("kernel", order=70, when=has_kernels)
+def kernel(view: View) -> Categories:
+    decisions = view.experiment.plan.decisions
+    kinds = {
+        name: "integer" if found.integer else "quantized, but runs in float" if decisions[name].quantized else "float"
+        for name, found in view.experiment.kernels().items()
+    }
+    return Categories(kinds, {"quantized, but runs in float": paint.ORANGE, "integer": paint.BLUE, "float": paint.GREY})
+
+
+@colouring("parameters", order=80)
+def parameters(view: View) -> Scale:
+    counts = {name: layer.parameters for name, layer in view.experiment.model.layers.items()}
+    return Scale({name: count for name, count in counts.items() if count}, words.amount)
+
+
+@colouring("op", order=90)
+def op(view: View) -> Categories:
+    return by_family(view.experiment.model)
+
+
+@inspector("Error", order=30, when=has_reference)
+def error(view: View, layer: Layer) -> Content:
+    table = view.experiment.evaluate(live=True).layers
+    row = table.loc[layer.name].dropna() if layer.name in table.index else {}
+    labels = {"local_sqnr_db": "own SQNR", "accumulated_sqnr_db": "accumulated SQNR"}
+    return Facts({label: words.decibels(row[column]) for column, label in labels.items() if column in row})
+
+
+@inspector("ONNX Runtime", order=70, when=has_kernels)
+def runtime_kernel(view: View, layer: Layer) -> Content:
+    found = view.experiment.kernels().get(layer.name)
+    return found and Facts({"kernel": f"{found.op}, in {'integers' if found.integer else 'float'}"})

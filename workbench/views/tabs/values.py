@@ -1,0 +1,95 @@
+"""The displays of lone values: a model, a plan, a recipe, a target, a quantized model and an evaluation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import pandas as pd
+
+from workbench.analysis.evaluation import Evaluation
+from workbench.graph.frequencies import op_frequencies
+from workbench.graph.model import Model
+from workbench.quant.plan import Plan
+from workbench.quant.quantized import Quantized
+from workbench.quant.recipe import Recipe
+from workbench.quant.target import Target
+from workbench.views.kit import (
+    Code,
+    Content,
+    Facts,
+    Figure,
+    Figures,
+    Graph,
+    Section,
+    Table,
+    Text,
+    View,
+    displays,
+    tag,
+    words,
+)
+from workbench.views.screen import explorer
+from workbench.views.tabs.qdq import quantizers, sites_table
+from workbench.views.tabs.verdict import evaluation_figures
+
+
+@displays(Model)
+def model_display(view: View, model: Model) -> Content:
+    counts = pd.Series(op_frequencies(model), name="count", dtype=int).sort_values(ascending=False).rename_axis("op")
+    by_op = defaultdict(list)
+    for name, layer in model.layers.items():
+        by_op[layer.op].append(name)
+    ops = Table(counts.to_frame(), selects=[by_op[op] for op in counts.index], bars=["count"])
+    return explorer(model, None, {"Graph": Graph(model), "Ops": ops})
+
+
+@displays(Plan)
+def plan_display(view: View, plan: Plan) -> Content:
+    floats = [(name, decision.reason) for name, decision in plan.decisions.items() if not decision.quantized]
+    figures = Figures(
+        Figure("target", plan.target.name),
+        Figure("layers quantized", f"{len(plan.decisions) - len(floats):,} / {len(plan.decisions):,}"),
+        Figure("Q/DQ sites", f"{len(plan.all_sites):,}"),
+    )
+    left = Table(pd.DataFrame(floats, columns=["layer", "reason"])) if floats else None
+    return [figures, Section("Sites", sites_table(plan, {}) if plan.all_sites else None), Section("In float", left)]
+
+
+@displays(Recipe)
+def recipe_display(view: View, recipe: Recipe) -> Content:
+    return Code(recipe.to_code())
+
+
+@displays(Target)
+def target_display(view: View, target: Target) -> Content:
+    kinds = defaultdict(list)
+    for kind, rule in target.ops.items():
+        inputs = "all" if rule.inputs is None else ", ".join(map(str, rule.inputs)) or "none"
+        kinds[rule.when, inputs, rule.output, rule.scale, ", ".join(rule.fuses)].append(kind)
+    rows = [(", ".join(names), *rule) for rule, names in kinds.items()]
+    return [
+        tag("h3", target.name),
+        Facts({"activations": target.activations, "weights": target.weights, "runs on": target.backend}),
+        Table(pd.DataFrame(rows, columns=["ops", "quantized", "inputs", "output", "scale", "fuses"])),
+    ]
+
+
+@displays(Quantized)
+def quantized_display(view: View, quantized: Quantized) -> Content:
+    plan = quantized.plan
+    figures = Figures(
+        Figure("target", plan.target.name),
+        Figure("size", words.size(quantized.size_bytes)),
+        Figure("Q/DQ sites", f"{len(plan.all_sites):,}"),
+    )
+    return [figures, quantizers(quantized)]
+
+
+@displays(Evaluation)
+def evaluation_display(view: View, result: Evaluation) -> Content:
+    outputs = {name: words.decibels(value) for name, value in result.output_sqnr_db.items()}
+    return [
+        Figures(evaluation_figures(result)),
+        Section("SQNR by output", Facts(outputs)) if len(outputs) > 1 else None,
+        Text(".layers has the error of each layer.", "muted"),
+    ]

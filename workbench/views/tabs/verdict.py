@@ -1,0 +1,169 @@
+"""The headline figures and findings about accuracy, size and speed."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from workbench import jobs
+from workbench.analysis.evaluation import Evaluation
+from workbench.graph.layers import WEIGHTED_KINDS
+from workbench.quant.recipe import Recipe
+from workbench.views.blocks import Tone
+from workbench.views.edits import shortest_names
+from workbench.views.kit import Figure, Finding, View, findings, headline, words
+from workbench.views.tabs.layers import has_kernels, has_reference
+
+BAD_DB, FAIR_DB = 10, 20
+"""Centred SQNR at the output. Corpus models above the second keep their accuracy; a model below the first is suspect."""
+TIMED_SECONDS, TIMED_RUNS = 1.0, 30
+
+
+def _weighted(experiment: Any) -> list[str]:
+    return [name for name, layer in experiment.model.layers.items() if layer.kind in WEIGHTED_KINDS]
+
+
+def _tone(sqnr_db: float) -> Tone:
+    return "bad" if sqnr_db < BAD_DB else "warn" if sqnr_db < FAIR_DB else "plain"
+
+
+@headline("layers", order=10)
+def layer_count(view: View) -> list[Figure]:
+    decisions, weighted = view.experiment.plan.decisions, _weighted(view.experiment)
+    count = sum(decision.quantized for decision in decisions.values())
+    note = f"{sum(decisions[name].quantized for name in weighted):,} of {len(weighted):,} with weights"
+    return [Figure("layers quantized", f"{count:,} / {len(decisions):,}", note)]
+
+
+@headline("size", order=20)
+def size(view: View) -> list[Figure]:
+    experiment = view.experiment
+    before = experiment.source.size_bytes
+    if not experiment.can_quantize:
+        return [Figure("float size", words.size(before), "quantizing needs data")]
+    after = experiment.quantized.size_bytes
+    change = f"{before / after:.1f}× less than" if after < before else "no less than"
+    return [
+        Figure(
+            "size", words.size(after), "as ONNX" if experiment.prepared.imported else f"{change} {words.size(before)}"
+        )
+    ]
+
+
+@headline("accuracy", order=30, when=has_reference)
+def accuracy(view: View) -> list[Figure]:
+    return evaluation_figures(view.experiment.evaluate(live=True), "Q/DQ model, " * view.experiment.target.compiles)
+
+
+def evaluation_figures(result: Evaluation, subject: str = "") -> list[Figure]:
+    figures = [
+        Figure(
+            "SQNR",
+            words.decibels(result.sqnr_db),
+            subject + words.counted(result.samples, "sample"),
+            _tone(result.sqnr_db),
+        ),
+        Figure("agreement", f"{result.agreement:.1%}", "float's top class"),
+    ]
+    if result.score is not None and result.float_score is not None:
+        text = "{:.1%}".format if 0 <= result.score <= 1 and 0 <= result.float_score <= 1 else words.cell
+        figures.append(Figure("score", text(result.score), f"float: {text(result.float_score)}"))
+    return figures
+
+
+@headline("speed", order=40, when=has_kernels)
+def speed(view: View) -> list[Figure]:
+    experiment = view.experiment
+    kernels, weighted = experiment.kernels(), _weighted(experiment)
+    count = sum(kernels[name].integer for name in weighted)
+    figures = [Figure("integer kernels", f"{count:,} / {len(weighted):,}", "in ONNX Runtime")]
+    # Beside a live display's other threads, a timing would be noise.
+    if not view.live and has_reference(experiment):
+        before, after = experiment.memo.get("latencies", lambda: _latencies(experiment))
+        figures.append(Figure("speed", f"{before / after:.1f}× float's", f"{after * 1e3:.3g} ms a sample, on this CPU"))
+    return figures
+
+
+def _latencies(experiment: Any) -> list[float]:
+    """The best time of the float and of the quantized model on one sample, run by turns."""
+    feed = next(iter(experiment.samples.head(1).batches())).feed
+    sessions = experiment.prepared.session, experiment.quantized.session
+    times: list[list[float]] = [[], []]
+    while len(times[0]) < 2 or (len(times[0]) < TIMED_RUNS and sum(map(sum, times)) < TIMED_SECONDS):
+        for session, taken in zip(sessions, times, strict=True):
+            jobs.checkpoint()
+            start = time.perf_counter()
+            session.run(feed)
+            taken.append(time.perf_counter() - start)
+    return [min(taken) for taken in times]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def _line(experiment: Any, method: str, names: Sequence[str]) -> str:
+    return f"bench.recipe = bench.recipe.{method}({', '.join(map(repr, shortest_names(experiment.model, names)))})"
+
+
+@findings("data", order=5, when=lambda experiment: not experiment.can_quantize)
+def no_data(view: View) -> Iterator[Finding]:
+    yield Finding(
+        "No data was given, so nothing is calibrated or measured.", "bench = wb.load(model, data=samples)", "info"
+    )
+
+
+@findings("accuracy", order=10, when=has_reference)
+def accuracy_findings(view: View) -> Iterator[Finding]:
+    experiment = view.experiment
+    result = experiment.evaluate(live=True)
+    text = f"The output's SQNR is {words.decibels(result.sqnr_db)} on {words.counted(result.samples, 'kept sample')}"
+    text += f", and {result.agreement:.1%} of the top classes agree with float."
+    drop = 0 if result.score is None else result.float_score - result.score
+    if drop > 0.01:
+        text += f" Accuracy falls by {drop * 100:.1f} points."
+    if result.sqnr_db >= FAIR_DB and drop <= 0.01:
+        yield Finding(
+            f"{text} Confirm it on samples that calibration has not seen.", "bench.evaluate(x, labels=y)", "good"
+        )
+        return
+    if experiment.recipe.refinements:
+        way, line = "The sensitivity ranks the layers to blame.", "bench.sensitivity()"
+    else:
+        refinements = ", ".join(f"wb.{each!r}" for each in Recipe.best().refinements)
+        way, line = (
+            "Refinements often gain a few dB at no cost in size.",
+            f"bench.recipe = bench.recipe.refine({refinements})",
+        )
+    yield Finding(f"{text} {way}", line, "bad" if result.sqnr_db < BAD_DB else "warn")
+    local = result.layers["local_sqnr_db"].dropna()
+    worst = local[local < local.median() - 3].nsmallest(3) if len(local) > 2 else local.nsmallest(1)
+    for name, value in worst.items():
+        text = f"Layer {name!r} adds much error by itself: {value:.1f} dB, where the median is {local.median():.1f}."
+        yield Finding(f"{text} It can stay in float.", _line(experiment, "skip", [str(name)]), "info", (str(name),))
+
+
+@findings("float layers", order=20)
+def float_layers(view: View) -> Iterator[Finding]:
+    experiment = view.experiment
+    by_reason: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name in _weighted(experiment):
+        if not (decision := experiment.plan.decisions[name]).quantized:
+            by_reason[decision.reason, decision.quantizable and not experiment.prepared.imported].append(name)
+    for (reason, quantizable), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:5]:
+        stored = words.amount(sum(experiment.model.layers[name].parameters for name in names))
+        text = f"{stored} parameters stay in float, in {_listed(names)}: {reason}."
+        yield Finding(text, _line(experiment, "quantize", names) if quantizable else "", "info", tuple(names))
+
+
+@findings("kernels", order=30, when=has_kernels)
+def float_kernels(view: View) -> Iterator[Finding]:
+    experiment = view.experiment
+    kernels, decisions = experiment.kernels(), experiment.plan.decisions
+    slow = [name for name in _weighted(experiment) if decisions[name].quantized and not kernels[name].integer]
+    if slow:
+        text = f"ONNX Runtime has no integer kernel for {_listed(slow)} with this scheme: smaller, but no faster."
+        line = "" if experiment.prepared.imported else _line(experiment, "skip", slow)
+        yield Finding(f"{text} Where size does not matter, float is as fast and exact.", line, "info", tuple(slow))
