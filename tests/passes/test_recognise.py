@@ -12,6 +12,7 @@ CONSTANTS = {
     "zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "sixth": 1 / 6, "eps": 1e-3,
     "root2": math.sqrt(2), "inverse": math.sqrt(0.5), "cubic": 0.044715, "root": math.sqrt(2 / math.pi),
     "last": [-1], "middle": [1], "both": [1, 2], "g": normal(8), "b": normal(1, 1, 8), "table": normal(3, 8),
+    "column": normal(3, 1),
 }  # fmt: skip
 CENTRED = "m = ReduceMean(x, {0}) d = Sub(x, m) q = {1} v = ReduceMean(q, {0}) e = Add(v, eps) s = Sqrt(e)".format
 GATE = "a = Add(x, three) c = Clip(a, zero, six)"
@@ -84,6 +85,13 @@ def test_a_residual_or_a_position_table_is_not_taken_for_the_bias(addend):
 def test_near_matches_are_refused_with_the_reason(name, body, reason):
     trace = recognised(body)
     assert reason in refusal(trace, f"recognise_{name}") and not trace[f"recognise_{name}"].rewrites
+
+
+def test_the_norm_of_keras_3_is_found_in_front_of_its_transpose():
+    body = """m = ReduceMean(x, middle) d = Sub(x, m) q = Mul(d, d) v = ReduceMean(q, middle) z = ReduceMean(d, middle)
+              p = Mul(z, z) u = Sub(v, p) c = Max(u, zero) e = Add(c, eps) s = Sqrt(e) r = Reciprocal(s)
+              i = Mul(r, column) k = Mul(d, i) n = Add(k, column) y = Transpose<perm=[0,2,1]>(n)"""
+    assert [node.op_type for node in recognised(body).model.graph] == ["Transpose", "LayerNormalization"]
 
 
 def test_the_erfc_that_tf2onnx_leaves_becomes_a_gelu_that_runs():

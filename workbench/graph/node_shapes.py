@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from workbench.graph import nodes
+from workbench.graph.windows import without_ceil_mode
 
 _LARGEST_SHAPE_OPERAND = 64
 """Elements. Larger constants are weights, whose contents never decide a shape."""
@@ -34,7 +35,9 @@ def inferred_outputs(node: ir.Node, opsets: Mapping[str, int]) -> dict[str, onnx
     }
     schema = onnx.defs.get_schema(node.op_type, version, node.domain)
     imports = [onnx.helper.make_opsetid(domain, number) for domain, number in opsets.items()]
-    return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data, None, imports)
+    with without_ceil_mode([node]):
+        proto = ir.serde.serialize_node(node)
+    return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, imports)
 
 
 def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -85,6 +87,33 @@ def windows_of(node: ir.Node) -> tuple[Window, ...] | str:
             window = replace(window, before=before, after=total - before, ceil_mode=False)
         windows.append(window)
     return tuple(windows)
+
+
+@contextmanager
+def without_ceil_mode(graph_nodes: Iterable[ir.Node]) -> Iterator[None]:
+    """For shape inference: give each ceil_mode pool, meanwhile, the plain padding that yields as many windows.
+
+    Before opset 22, ONNX infers one window too many where the last would start in the padding. Runtimes drop it.
+    """
+    saved = []
+    for node in graph_nodes:
+        if (
+            "ceil_mode" in node.attributes
+            and op_of(node) in WINDOW_OPS
+            and not isinstance(found := windows_of(node), str)
+            and found[0].ceil_mode
+        ):
+            saved.append((node, dict(node.attributes)))
+            plain = tuple(replace(w, after=min(w.after + w.stride - 1, w.span - 1)) for w in found)
+            node.attributes["pads"] = ir.AttrInt64s("pads", pads_of(plain))
+            del node.attributes["ceil_mode"]
+            node.attributes.pop("auto_pad", None)
+    try:
+        yield
+    finally:
+        for node, attributes in saved:
+            node.attributes.clear()
+            node.attributes.update(attributes)
 
 
 def pads_of(windows: tuple[Window, ...]) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from workbench.graph import nodes
 from workbench.graph.nodes import attribute, constant, dims, is_constant, op_of
 from workbench.passes import axes, qdq
 from workbench.passes.algebra import ARITHMETIC, Algebra, Polynomial, ancestors, matches
@@ -22,8 +23,9 @@ _GELU_ARGUMENTS = {
 _PRECISION = 2e-4
 """√2 in float16, or typed with four digits, is this far off. It moves a GELU by less than 2e-5 of its input."""
 _MEANS = ("ReduceMean", "GlobalAveragePool")
-_VARIANCES = (({"xx": 1, "mx": -2, "mm": 1}, {"v": 1}), ({"xx": 1}, {"v": 1, "mm": -1}))
-"""`mean((x - m)²)` and `mean(x²) - m²`: what is averaged, and the variance in terms of that average `v`."""
+_CENTRED_SQUARE = {"xx": 1, "mx": -2, "mm": 1}
+_VARIANCES = ((_CENTRED_SQUARE, {"v": 1}), (_CENTRED_SQUARE, {"v": 1, "zz": -1}), ({"xx": 1}, {"v": 1, "mm": -1}))
+"""What is averaged, and the variance in terms of that average `v`. `z` is the mean of `x - m`, which is zero."""
 _PARTS = (*ARITHMETIC, *_MEANS, *_GELU_ARGUMENTS, "Sqrt", "Max", "Relu", "Clip", "HardSigmoid")
 
 
@@ -61,27 +63,51 @@ def recognise_layer_norm(rewriter: Rewriter) -> None:
             continue
         x, reduced, epsilon = found
         shape = dims(x) or ()
-        if reduced != list(range(len(shape) - len(reduced), len(shape))):
-            rewriter.refuse(root, f"it normalises the axes {reduced}, and LayerNormalization takes only the last ones")
-            continue
-        sizes = tuple(size for size in shape[reduced[0] :] if size is not None)
-        if len(sizes) != len(reduced):
+        sizes = tuple((size or 0) if axis in reduced else 1 for axis, size in enumerate(shape))
+        if 0 in sizes:
             rewriter.refuse(root, "the size of the axes that it normalises is dynamic")
-            continue
-        algebra = Algebra({**_unknowns(x, reduced), root.outputs[0]: "s"})
-        ends = [(node, terms) for node, terms in algebra.after(root.outputs[0]) if _is_norm(terms, sizes)]
-        # The farthest that every use passes through takes in γ and β.
-        while len(ends) > 1 and not _is_only_path(ends[-2][0], ends[-1][0]):
-            ends.pop()
-        if not ends:
-            continue
-        last, terms = ends[-1]
-        operands = [x]
-        for role, term in (("scale", "Sx"), ("bias", "")):
-            if term in terms and x.dtype is not None:
-                array = np.broadcast_to(terms[term], (*[1] * reduced[0], *sizes)).reshape(sizes)
-                operands.append(rewriter.constant(array.astype(x.dtype.numpy()), f"{last.name}.{role}"))
-        _fuse(rewriter, last, "LayerNormalization", operands, {"axis": -len(sizes), "epsilon": epsilon})
+        elif end := _end_of_norm(root, x, reduced, sizes):
+            _fuse_norm(rewriter, x, reduced, sizes, epsilon, *end)
+
+
+def _end_of_norm(
+    root: ir.Node, x: ir.Value, reduced: list[int], sizes: tuple[int, ...]
+) -> tuple[ir.Node, Polynomial] | None:
+    """The farthest node that still computes a norm of `x`, and that every use of that norm passes through."""
+    algebra = Algebra({**_unknowns(x, reduced), root.outputs[0]: "s"})
+    ends = [(node, terms) for node, terms in algebra.after(root.outputs[0]) if _is_norm(terms, sizes)]
+    while len(ends) > 1 and nodes.only_consumer(ends[-2][0].outputs[0]) is not ends[-1][0]:
+        ends.pop()
+    return ends[-1] if ends else None
+
+
+def _fuse_norm(
+    rewriter: Rewriter,
+    x: ir.Value,
+    reduced: list[int],
+    sizes: tuple[int, ...],
+    epsilon: float,
+    last: ir.Node,
+    terms: Polynomial,
+) -> None:
+    perm = (*(axis for axis in range(len(sizes)) if axis not in reduced), *reduced)
+    is_last = list(perm) == sorted(perm)
+    # tf2onnx moves a channels-last norm in front of the Transpose that led to it.
+    if not is_last and perm not in [axes.perm_of(node) for node in last.successors() if op_of(node) == "Transpose"]:
+        rewriter.refuse(last, f"it normalises the axes {reduced}, and LayerNormalization takes only the last ones")
+        return
+    dtype, shape = (x.dtype or ir.DataType.FLOAT).numpy(), [sizes[axis] for axis in reduced]
+    operands = [
+        rewriter.constant(np.broadcast_to(terms[term], sizes).reshape(shape).astype(dtype), f"{last.name}.{role}")
+        for role, term in (("scale", "Sx"), ("bias", ""))
+        if term in terms
+    ]
+    fused = _fuse(rewriter, last, "LayerNormalization", [x, *operands], {"axis": -len(reduced), "epsilon": epsilon})
+    if fused is not None and not is_last:
+        moved = rewriter.insert(fused, "Transpose", [x], f"{fused.name}.channels_last", {"perm": perm}).outputs[0]
+        rewriter.append(fused, "Transpose", [], f"{fused.name}.channels_first", {"perm": axes.inverse(perm)})
+        fused.replace_input_with(0, moved)
+        fused.outputs[0].shape = moved.shape
 
 
 def _moments(root: ir.Node) -> tuple[ir.Value, list[int], float] | None:
@@ -93,12 +119,15 @@ def _moments(root: ir.Node) -> tuple[ir.Value, list[int], float] | None:
     variance, epsilon = _unclamped(add.inputs[first]), constant(add.inputs[1 - first])
     if epsilon is None or epsilon.size != 1:
         return None
-    for moment in filter(None, (qdq.producer(value, *_MEANS) for value in ancestors(variance))):
+    moments = [node for value in ancestors(variance) if (node := qdq.producer(value, *_MEANS))]
+    for moment in moments:
         reduced = _mean_axes(moment)
-        for x in ancestors(moment.inputs[0]) if reduced else ():
-            unknowns = _unknowns(x, reduced)
-            inner = Algebra(unknowns).of(moment.inputs[0])
-            outer = Algebra({**unknowns, moment.outputs[0]: "v"}).of(variance)
+        for x in reversed(ancestors(moment.inputs[0])) if reduced else ():
+            algebra = Algebra(unknowns := _unknowns(x, reduced))
+            alike = [node for node in moments if _mean_axes(node) == reduced]
+            zeros = {node.outputs[0]: "z" for node in alike if matches(algebra.of(node.inputs[0]), {"x": 1, "m": -1})}
+            inner = algebra.of(moment.inputs[0])
+            outer = Algebra({**unknowns, **zeros, moment.outputs[0]: "v"}).of(variance)
             if any(matches(inner, squares) and matches(outer, rest) for squares, rest in _VARIANCES):
                 return x, reduced, float(epsilon.item())
     return None
@@ -127,16 +156,12 @@ def _mean_axes(mean: ir.Node) -> list[int]:
 def _is_norm(terms: Polynomial, sizes: tuple[int, ...]) -> bool:
     if set(terms) - {""} != {"Sx", "Sm"} or not matches({"": terms["Sx"]}, {"": -terms["Sm"]}):
         return False
-    padded = [(1,) * len(sizes) + np.shape(coefficient) for coefficient in terms.values()]
-    return all(
-        math.prod(shape[: -len(sizes)]) == 1
-        and all(a in (1, b) for a, b in zip(shape[::-1], sizes[::-1], strict=False))
-        for shape in padded
-    )
+    return all(_fits(np.shape(coefficient), sizes) for coefficient in terms.values())
 
 
-def _is_only_path(earlier: ir.Node, later: ir.Node) -> bool:
-    return earlier.outputs[0].consumers() == (later,) and not earlier.outputs[0].is_graph_output()
+def _fits(operand: Sequence[int | None], shape: Sequence[int | None]) -> bool:
+    """Whether an operand broadcasts to a shape without making it larger."""
+    return len(operand) <= len(shape) and all(a in (1, b) for a, b in zip(operand[::-1], shape[::-1], strict=False))
 
 
 def recognise_hard_swish(rewriter: Rewriter) -> None:
@@ -159,7 +184,9 @@ def recognise_hard_swish(rewriter: Rewriter) -> None:
                 _fuse(rewriter, last, "HardSwish", [x], {})
 
 
-def _fuse(rewriter: Rewriter, last: ir.Node, op: str, inputs: Sequence[ir.Value], attributes: dict[str, Any]) -> None:
+def _fuse(
+    rewriter: Rewriter, last: ir.Node, op: str, inputs: Sequence[ir.Value], attributes: dict[str, Any]
+) -> ir.Node | None:
     """Put one op in the place of the nodes that lead from `inputs[0]` to `last`."""
     parts = [last]
     for part in parts:
@@ -168,7 +195,7 @@ def _fuse(rewriter: Rewriter, last: ir.Node, op: str, inputs: Sequence[ir.Value]
     if reason := _why_not_fusable(parts, inputs[0]):
         rewriter.refuse(last, f"not fused into {op}: {reason}")
         rewriter.prune(*inputs[1:])
-        return
+        return None
     fused = rewriter.insert(last, op, inputs, f"{last.name}.{op}", attributes)
     fused.outputs[0].shape = last.outputs[0].shape or fused.outputs[0].shape
     fused.metadata_props.update(last.metadata_props)
@@ -176,16 +203,14 @@ def _fuse(rewriter: Rewriter, last: ir.Node, op: str, inputs: Sequence[ir.Value]
     fused.name = rewriter.scope_of(parts) or last.name
     rewriter.alias(fused, *parts)
     rewriter.rewrote(fused, f"{len(parts)} nodes → {op}")
+    return fused
 
 
 def _why_not_fusable(parts: list[ir.Node], x: ir.Value) -> str | None:
     for value in (node.outputs[0] for node in parts[1:]):
         if value.is_graph_output() or not set(parts).issuperset(value.consumers()):
             return f"its inner value {value.name!r} is also used elsewhere"
-    shape = dims(x) or ()
-    for operand in (
-        dims(value) or () for node in parts if op_of(node) in ARITHMETIC for value in node.inputs if is_constant(value)
-    ):
-        if len(operand) > len(shape) or any(a not in (1, b) for a, b in zip(operand[::-1], shape[::-1], strict=False)):
+    for value in (value for node in parts if op_of(node) in ARITHMETIC for value in node.inputs):
+        if is_constant(value) and not _fits(operand := dims(value) or (), dims(x) or ()):
             return f"its constant of shape {list(operand)} may broadcast the input to a larger shape"
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -39,7 +40,20 @@ _MOST_IN_FOCUS = 6
 
 @tab("Passes", order=30)
 def passes(view: View) -> Content:
-    return stepper(view, view.experiment.passes(), "pass")
+    experiment = view.experiment
+    if not (experiment.target.compiles and experiment.can_quantize):
+        return stepper(view, experiment.passes(), "pass")
+    options = {
+        "float model": lambda: stepper(view, experiment.passes(), "pass"),
+        "integer graph": lambda: stepper(view, _integer_trace(experiment), "npu pass"),
+    }
+    return Switch("passes of", options)
+
+
+def _integer_trace(experiment: Any) -> Trace:
+    from workbench.npu.lowering import optimise
+
+    return experiment.memo.get("optimised", lambda: optimise(experiment.quantized.model, experiment.target))
 
 
 @displays(Trace)
