@@ -83,3 +83,52 @@ def test_an_old_opset_and_wrong_input_shapes_are_refused():
         wb.load(net.model(net.relu(net.input([1]))))
     with pytest.raises(wb.WorkbenchError, match="Only dynamic dimensions"):
         wb.load(small_cnn(), input_shapes={"x": [1, 3, 9, 9]})
+
+
+def nested_ifs(depth):
+    """Built in place, since protobuf refuses to copy a message this deep."""
+    proto = small_cnn()
+    graph = proto.graph
+    for _ in range(depth):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph.name = "branch"
+    return proto.SerializeToString()
+
+
+def calling_functions(levels, calls):
+    """Each function calls the next `calls` times; the last calls the first if there is only one."""
+    proto = small_cnn()
+    proto.graph.node.add(op_type="f0", domain="local")
+    for level in range(levels):
+        function = proto.functions.add(name=f"f{level}", domain="local")
+        for _ in range(calls):
+            function.node.add(op_type=f"f{level + 1 if levels > 1 else 0}", domain="local")
+    return proto
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: nested_ifs(25), "more than 24 deep"),
+        (lambda: nested_ifs(60), "more than 24 deep"),
+        (lambda: calling_functions(1, 1), "calls itself"),
+        (lambda: calling_functions(12, 10), "more than 250,000 nodes"),
+    ],
+)
+def test_a_graph_past_the_limits_is_refused(model, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.load(model())
+
+
+def test_a_file_past_2_gib_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.onnx").open("wb") as file:
+        file.truncate(2**31)
+    with pytest.raises(wb.WorkbenchError, match="external"):
+        wb.load(tmp_path / "huge.onnx")
+
+
+def test_weights_that_are_fed_and_not_embedded_give_the_same_result(monkeypatch):
+    net = Net()
+    model, x = net.model(net.dense(net.relu(net.dense(net.input(["N", 300]), 300, 300)), 300, 4)), samples(300)
+    monkeypatch.setattr("workbench.runtime.session._MOST_EMBEDDED_BYTES", 0)
+    assert decibels(run(model, x)[0], wb.load(model, x).quantize().run(x)) > 30

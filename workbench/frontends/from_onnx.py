@@ -10,6 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from workbench.errors import ModelError, did_you_mean
+from workbench.frontends import limits
 from workbench.graph import nodes
 from workbench.graph.model import Model
 from workbench.graph.names import assign_names
@@ -21,6 +22,7 @@ OLDEST_OPSET = 7
 
 def load_file(path: Path, input_shapes: InputShapes | None = None) -> Model:
     try:
+        limits.check_file_size(path.stat().st_size, str(path))
         content = path.read_bytes()
     except OSError as error:
         raise ModelError(f"Can't read the model {path}: {error.strerror}.") from error
@@ -78,6 +80,8 @@ def _parse(content: bytes, what: str) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise limits.too_deep(what) from error
         # A model starts with field 1, its IR version.
         if content[0] == 0x08:
             raise ModelError(
@@ -95,6 +99,7 @@ def _from_proto(
     for entry in proto.opset_import:
         if entry.domain in ("", "ai.onnx") and entry.version < OLDEST_OPSET:
             raise ModelError(f"{what} uses opset {entry.version}. Export it at opset {OLDEST_OPSET} or later.")
+    limits.check_graph_size(proto, what)
     try:
         model = ir.from_proto(proto)
     except ir.serde.SerdeError as error:

@@ -93,7 +93,8 @@ class Model(Displayable):
                     digest.update(ir.serde.serialize_attribute(attr).SerializeToString())
         for _, value in sorted(self.values.items()):
             if value.const_value is not None:
-                digest.update(value.const_value.tobytes())
+                array = value.const_value.numpy()
+                digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view("uint8"))
         return digest.hexdigest()
 
     def clone(self) -> ir.Model:

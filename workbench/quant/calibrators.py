@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from numbers import Real
@@ -67,7 +68,18 @@ class Percentile(Calibrator):
 
 @dataclass(frozen=True)
 class MSE(Calibrator):
-    """Minimises the tensor's squared error, from clipping and rounding together."""
+    """Minimises the tensor's squared error, from clipping and rounding together.
+
+    Args:
+        clipping_weight: How much clipping error counts against rounding error. Under 1, ranges are tighter.
+    """
+
+    clipping_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.clipping_weight, Real) or not 0 < self.clipping_weight < math.inf:
+            raise RecipeError(f"MSE's clipping_weight must be a positive number, not {self.clipping_weight!r}.")
+        object.__setattr__(self, "clipping_weight", float(self.clipping_weight))
 
     def range(self, stats: TensorStats, scheme: Scheme) -> tuple[float, float]:
         """Values that were integers once, as pixels were, get a grid that holds each of them exactly."""
@@ -96,7 +108,9 @@ class MSE(Calibrator):
         small = np.searchsorted(squares, steps**2 / 12)
         rounding = np.r_[0, np.cumsum(squares * ordered)][small]
         rounding = rounding + (ordered.sum() - np.r_[0, np.cumsum(ordered)][small]) * steps**2 / 12
-        error = rounding + _clipping(values, weights, highs) + _clipping(-values, weights, -lows)
+        error = rounding + self.clipping_weight * (
+            _clipping(values, weights, highs) + _clipping(-values, weights, -lows)
+        )
         best = np.unravel_index(np.argmin(error), error.shape)
         return float(np.broadcast_to(lows, error.shape)[best]), float(np.broadcast_to(highs, error.shape)[best])
 

@@ -16,7 +16,8 @@ from workbench.quant.refinements import CorrectBias, Equalize, OptimizeRounding,
 from workbench.quant.rules import Rule, flatten_names
 from workbench.quant.scheme import Scheme
 
-DEFAULT_CALIBRATOR = MSE()
+# Clipping falls on a tensor's largest channels, which its readers weigh least. This measures best on the corpus.
+DEFAULT_CALIBRATOR = MSE(clipping_weight=0.5)
 
 
 class Case(ABC):

@@ -16,6 +16,8 @@ from workbench.graph.nodes import name_of
 
 Feed = Mapping[str, np.ndarray]
 
+_MOST_EMBEDDED_BYTES = 400 * 2**20
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -67,11 +69,14 @@ class Session:
         options: ort.SessionOptions | None = None,
     ) -> None:
         self.name = model.name
-        if outputs is not None:
+        large = model.weight_bytes > _MOST_EMBEDDED_BYTES
+        if outputs is not None or large:
             model = Model(model.clone(), model.name)
+        if outputs is not None:
             wanted = [model.values[name] for name in dict.fromkeys(outputs)]
             model.graph.outputs.clear()
             model.graph.outputs.extend(wanted)
+        self._weights = _weights_as_inputs(model.graph) if large else {}
         self.outputs = [name_of(value) for value in model.outputs]
         # From opset 21, this optimiser writes int8 quantizers that the next one turns into an invalid graph.
         faulty = ["QDQPropagationTransformer"] if model.opset >= 21 and _has_int8_activations(model) else []
@@ -89,10 +94,26 @@ class Session:
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         try:
-            return dict(zip(self.outputs, self._session.run(self.outputs, dict(feed)), strict=True))
+            return dict(zip(self.outputs, self._session.run(self.outputs, {**feed, **self._weights}), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             raise ModelError(f"'{self.name}' fails on inputs of shape {shapes}: {error}") from error
+
+
+def _weights_as_inputs(graph: ir.Graph) -> dict[str, np.ndarray]:
+    """Take the large weights out of the graph, to be fed with each run.
+
+    The runtime then reads them where they lie. Embedded, they would be copied several times, and can't pass 2 GiB.
+    """
+    weights = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is not None and tensor.nbytes > 2**16 and tensor.dtype.numpy().kind in "fiu":
+            del graph.initializers[name]
+            weights[name] = tensor.numpy()
+            value.const_value, value.type, value.shape = None, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+            graph.inputs.append(value)
+    return weights
 
 
 def _has_int8_activations(model: Model) -> bool:
