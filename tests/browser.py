@@ -22,7 +22,11 @@ import pytest
 from jupyter_client import BlockingKernelClient
 from playwright.sync_api import expect, sync_playwright
 
-TIMEOUT = 120
+TIMEOUT = 90
+_KERNEL_IS_READY = """() => {
+    const session = window.jupyterapp?.shell.currentWidget?.sessionContext;
+    return session?.isReady && session.kernelDisplayStatus === "idle";
+}"""
 expect.set_options(timeout=TIMEOUT * 1000)
 
 
@@ -63,7 +67,8 @@ def serve_lab(folder):
     options = [
         "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}",
         "--LabApp.extension_manager=readonly", "--LabApp.news_url=None", "--LanguageServerManager.autodetect=False",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
     ]  # fmt: skip
     log = folder / "server.log"
     with log.open("w") as output:
@@ -116,13 +121,13 @@ class Lab(Tab):
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(notebook, self.server.root / self.name)
         self.goto(f"{'doc/tree' if app == 'lab' else 'notebooks'}/{quote(self.name)}")
-        expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").first).to_be_attached()
-        self.menu("Run", "Run All Cells")
+        self.page.wait_for_function(_KERNEL_IS_READY)
+        self.command("notebook:run-all-cells")
         return self.page
 
-    def menu(self, title, entry):
-        self.page.get_by_role("menuitem", name=title, exact=True).click()
-        self.page.locator(".lm-Menu-itemLabel").get_by_text(entry, exact=True).click()
+    def command(self, name, **arguments):
+        """Start one of JupyterLab's commands, as its menu would."""
+        self.page.evaluate("([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments])
 
     def settle(self):
         """Wait until there is a live display, and none has work left."""

@@ -17,7 +17,7 @@ from workbench.views.kit import Figure, Finding, View, findings, headline, words
 from workbench.views.tabs.layers import has_kernels, has_reference
 
 BAD_DB, FAIR_DB = 10, 20
-"""Centred SQNR at the output. Corpus models above the second keep their accuracy; a model below the first is suspect."""
+"""Centred SQNR at the output, in dB: below the first a model is suspect, and below the second worth a look."""
 TIMED_SECONDS, TIMED_RUNS = 1.0, 30
 
 
