@@ -56,10 +56,12 @@ def test_layers_that_share_a_weight_each_get_their_own():
         ("y = Mul(c, g)", "fold_scale_and_shift", "shape [6]"),  # 6 wide as well as 6 deep
         ("y = Div(two, c)", "fold_scale_and_shift", "not linear"),
         ("y = Add(c, mask)", "fold_scale_and_shift", "infinity"),
+        ("y = Add(c, classes)", "fold_scale_and_shift", "a mask"),
     ],
 )
 def test_near_matches_are_refused_with_the_reason(body, name, reason):
     constants = {"w": normal(6, 4, 1, 1), "two": 2.0, "mask": -np.inf, **norm_constants(6)}
+    constants["classes"] = np.float32([0, 0, -1e9, 0, 0, 0]).reshape(6, 1, 1)
     trace = rewritten(parse(IMAGE, f"c = Conv(x, w) {body}", **constants))
     assert reason in refusal(trace, name) and not trace[name].rewrites
 

@@ -119,6 +119,12 @@ def test_what_cannot_be_compared_says_so(op, reason):
     assert trace["remove_identities"].difference is None and reason in trace["remove_identities"].unverified
 
 
+def test_outputs_that_are_all_nan_prove_nothing():
+    model = parse("(float[2] x) => (float[2] y)", "i = Identity(x) y = Log(i)")
+    trace = prepare(model, verify=True, feeds=[{"x": np.float32([-1, -2])}])
+    assert "NaN" in trace["remove_identities"].unverified
+
+
 def test_a_trace_shares_the_weights_that_a_pass_leaves_alone():
     trace = prepare(network(100))
     assert sum(bool(step.rewrites) for step in trace) >= 10

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.passes.graphs import normal, ops, parse, refusal, rewritten
+from tests.passes.graphs import normal, ops, parse, refusal, rewritten, run
 from workbench.errors import WorkbenchError
 from workbench.graph.nodes import attribute
+from workbench.passes import prepare
 from workbench.passes.padding import explicit_padding
 
 IMAGE = "(float[1,2,8,8] x) => (float[?,?,?,?] y)"
@@ -91,6 +92,12 @@ def test_a_quantized_pad_folds_only_on_one_grid(scale, left):
                r = QuantizeLinear(p, {scale}, z) e = DequantizeLinear(r, {scale}, z) y = Conv(e, w)"""
     model = parse(IMAGE, body, pads=BORDER, s=0.02, other=0.3, z=np.int8(3), w=normal(2, 2, 3, 3))
     assert ops(rewritten(model))["Pad"] == left
+
+
+def test_a_ceil_mode_window_that_would_start_in_the_padding_is_not_counted():
+    body = "p = AveragePool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x) y = Shape(p)"
+    model = parse("(float[1,1,9] x) => (int64[3] y)", body)
+    assert run(prepare(model).model, {"x": normal(1, 1, 9)})[0].tolist() == [1, 1, 5]
 
 
 def test_same_stays_where_it_depends_on_a_dynamic_size():

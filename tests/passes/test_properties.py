@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.passes.graphs import norm_constants, normal, parse, rewritten
+from tests.passes.graphs import assert_same_outputs, norm_constants, normal, parse, rewritten
 from workbench.passes import prepare
 from workbench.passes.pipeline import PASSES, REQUIRED
 
@@ -88,11 +88,18 @@ class RandomGraph:
         operands = map(self.constant, norm_constants(shape[1], len(self.constants)).values())
         self.emit(f"BatchNormalization({x}, {', '.join(operands)})", shape)
 
-    def model(self):
+    def quantize(self, x, shape):
+        grid = f"{self.constant(self.pick([0.05, 0.05, 0.3]))}, {self.constant(np.int8(0))}"
+        self.lines.append(f"q{len(self.lines)} = QuantizeLinear({x}, {grid})")
+        self.emit(f"DequantizeLinear(q{len(self.lines) - 1}, {grid})", shape)
+
+    def model(self, quantized):
         steps = [self.unary, self.with_constant, self.join, self.transpose, self.detour, self.reshape, self.reduce]
+        # A fold may move a value across a rounding boundary, so a quantized graph has no weights.
+        steps += [self.quantize] * 4 if quantized else [self.weighted, self.weighted, self.norm]
         for _ in range(self.pick(range(2, 11))):
             x = list(self.shapes)[max(-self.pick([1, 1, 1, 2, 3]), -len(self.shapes))]
-            self.pick([*steps, self.pad, self.weighted, self.weighted, self.norm])(x, self.shapes[x])
+            self.pick([*steps, self.pad])(x, self.shapes[x])
         names = list(self.shapes)[1:]
         outputs = dict.fromkeys([names[-1], self.pick([names[-1]] * len(names) + names)])
         results = ", ".join(f"float[{','.join('?' * len(self.shapes[name]))}] {name}" for name in outputs)
@@ -103,7 +110,7 @@ class RandomGraph:
 @st.composite
 def graphs(draw):
     graph = RandomGraph(draw)
-    return graph.model(), {"x": normal(*graph.shapes["x"])}
+    return graph.model(quantized=graph.pick([False, False, True])), {"x": normal(*graph.shapes["x"])}
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
@@ -118,4 +125,5 @@ def test_each_pass_alone(case):
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(graphs())
 def test_the_whole_pipeline(case):
-    rewritten(*case)
+    model, feed = case
+    assert_same_outputs(model, prepare(model).model, feed)

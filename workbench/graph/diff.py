@@ -98,7 +98,7 @@ class _Pairing:
     def _keys(self, node: ir.Node) -> Iterator[Hashable]:
         tensor = _tensor(nodes.input_of(node, 1))
         if tensor is not None and tensor.size > _SHOWN_ELEMENTS and tensor.dtype.is_floating_point():
-            yield op_of(node), tuple(tensor.shape), tensor.numpy().flat[:64].tobytes()
+            yield op_of(node), tensor.shape.numpy(), tensor.numpy().flat[:64].tobytes()
         yield op_of(node), tuple(self._source(value) for value in node.inputs if value and _tensor(value) is None)
 
     def _source(self, value: ir.Value) -> Hashable:

@@ -9,11 +9,13 @@ import onnx_ir as ir
 
 from workbench.graph import nodes
 from workbench.graph.nodes import attribute, constant, dims, input_of, is_constant, op_of
+from workbench.passes import qdq
 from workbench.passes.rewriter import Rewriter, is_read
 
 _NORM = "BatchNormalization"
 _ARITHMETIC = ("Mul", "Add", "Sub", "Div")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MASKED = -1e4
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def fold_batch_norm(rewriter: Rewriter) -> None:
             chain.pop()
         _fold(rewriter, layer, chain, reasons)
     for norm in rewriter.nodes(_NORM):
-        source = op_of(norm.inputs[0] and norm.inputs[0].producer()) or "an input"
+        source = op_of(qdq.producer(norm.inputs[0])) or "an input"
         rewriter.refuse(norm, reasons.get(norm, f"it follows {source}, which has no weights to fold it into"))
 
 
@@ -154,6 +156,8 @@ def _terms(
     if array.ndim > rank or array.size != shape[axis] or array.size not in (1, channels):
         return f"its constant has the shape {list(array.shape)}, not one number for each of the {channels} channels"
     c = array.astype(np.float64).reshape(-1)
+    if op_of(node) == "Add" and -np.inf < c.min() <= _MASKED and c.max() == 0:
+        return "it adds a mask, which as a bias would leave no precision for the other channels"
     terms: dict[str, tuple[np.ndarray | float, np.ndarray | float]]
     terms = {"Mul": (c, 0.0), "Div": (1 / c, 0.0), "Add": (1.0, c), "Sub": (1.0, -c) if first else (-1.0, c)}
     return terms[op_of(node)]

@@ -35,7 +35,7 @@ class Algebra:
 
     def after(self, start: ir.Value) -> Iterator[tuple[ir.Node, Polynomial]]:
         """The nodes downstream of an unknown that are polynomials, nearest first."""
-        pending, seen = deque(start.consumers()), set()
+        pending, seen = deque(start.consumers()), set[ir.Node]()
         while pending and len(seen) < _FARTHEST:
             node = pending.popleft()
             if node not in seen and node.graph is start.graph and (terms := self.of(node.outputs[0])) is not None:

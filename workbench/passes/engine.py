@@ -108,7 +108,8 @@ def run_passes(model: Model, passes: Iterable[Pass], compare: Compare | None = N
         jobs.checkpoint()
         draft = draft or model.clone()  # a pass that changes nothing hands its copy on
         rewriter = _apply(each, draft)
-        after, measured = model, None if compare is None else 0.0
+        after = model
+        measured: float | str | None = None if compare is None else 0.0
         if rewriter.rewrites:
             after, draft = _checked(each, model, draft), None
             measured = compare and compare(each.name, model, after)

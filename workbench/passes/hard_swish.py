@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,11 @@ _WANTED = {"bias": 3, "clip_min": 0, "clip_max": 6, "divisor": 6, "factor": 1 / 
 _DEFAULTS = {"alpha": 0.2, "beta": 0.5}
 
 
-def match_hard_swish(model: ir.Model, last: ir.Node) -> ir.Value | str | None:
+def match_hard_swish(rules: list[Any], model: ir.Model, last: ir.Node) -> ir.Value | str | None:
     """`x` if `last` computes `HardSwish(x)`, the reason if only a constant is off, and otherwise None."""
     # The tracer also keeps matches whose constants a rule turns down, and those are our near matches.
     tracer = pattern.MatchingTracer()
-    for rule in _rules():
+    for rule in rules:
         rule.match(model, last.graph, last, check_nodes_are_removable=False, tracer=tracer)
     for info in (info for infos in tracer.best_matches_map.values() for info in infos):
         found = info.match_result
@@ -42,8 +41,8 @@ def _gate(op: Any, x: Any, bias: Any, clip_min: Any, clip_max: Any) -> Any:
     return op.Clip(x + bias, clip_min, clip_max)
 
 
-@cache
-def _rules() -> list[Any]:
+def hard_swish_rules() -> list[Any]:
+    """A rule holds the state of its match, so each run of the pass needs its own."""
     forms = (
         lambda op, x, bias, clip_min, clip_max, divisor: x * (_gate(op, x, bias, clip_min, clip_max) / divisor),
         lambda op, x, bias, clip_min, clip_max, factor: x * (_gate(op, x, bias, clip_min, clip_max) * factor),

@@ -17,7 +17,8 @@ def inline_functions(rewriter: Rewriter) -> None:
     Inner layers are named after the call (`block1.relu`). The only weighted one takes the call's own name.
     """
     functions = rewriter.model.functions
-    pending: list[tuple[ir.Node, tuple[ir.Function, ...]]] = [(node, ()) for node in rewriter.nodes()][::-1]
+    pending: list[tuple[ir.Node, tuple[ir.Function, ...]]] = [(node, ()) for node in rewriter.nodes()]
+    pending.reverse()
     while pending:
         call, callers = pending.pop()
         if (function := functions.get(call.op_identifier())) is None or call.graph is None:
@@ -42,12 +43,14 @@ def _inline(rewriter: Rewriter, call: ir.Node, function: ir.Function) -> list[ir
     defaults = {name: attr for name, attr in function.attributes.items() if attr.value is not None}
     for node in inner:
         _bind_attributes(node, {**defaults, **call.attributes})
+        for output in node.outputs:
+            output.shape = None  # an exporter stores the shapes of one call
     _name_after(rewriter, call, body)
     for domain, version in function.opset_imports.items():
         rewriter.model.opset_imports.setdefault(domain, version)
     rewriter.splice(call, body, results)
-    if (version := function.opset_imports.get("")) is not None:
-        opset.upgrade_nodes(rewriter, inner, version, rewriter.model.opset_imports[""])
+    if "" in function.opset_imports:
+        opset.upgrade_nodes(rewriter, inner, function.opset_imports[""], rewriter.model.opset_imports[""])
     return inner
 
 
@@ -68,7 +71,7 @@ def _name_after(rewriter: Rewriter, call: ir.Node, body: ir.Graph) -> None:
         own = (node.name or node.op_type.lower()).strip("/")
         node.name = rewriter.node_name(f"{call.name}.{own}")
         if node is main:
-            node.name, scoped = call.name, node.name
+            node.name, scoped = call.name, nodes.name_of(node)
             node.metadata_props.update(call.metadata_props)
             nodes.add_aliases(node, [scoped])
     for graph in (body, *body.subgraphs()):

@@ -40,8 +40,8 @@ PASSES = (
         cleanup.remove_dead_code,
         constants.fold_constants,
         cleanup.remove_identities,
-        recognise.recognise_layer_norm,  # while its axes are still the last ones
         reshapes.remove_reshapes,
+        recognise.recognise_layer_norm,  # while its axes are still the last ones
         transposes.remove_transposes,
         recognise.recognise_gelu,  # tf2onnx leaves Transposes in the middle of these
         recognise.recognise_hard_swish,

@@ -40,7 +40,7 @@ def to_float32(rewriter: Rewriter) -> None:
     for node in rewriter.nodes():
         _widen_attributes(rewriter, node, foreign)
     for value, kind in interface.items():
-        assert kind is not None
+        assert kind is not None and kind.dtype is not None
         if value.is_graph_input():
             _cast_input(rewriter, value)
         else:

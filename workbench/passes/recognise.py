@@ -166,22 +166,29 @@ def _fits(operand: Sequence[int | None], shape: Sequence[int | None]) -> bool:
 
 def recognise_hard_swish(rewriter: Rewriter) -> None:
     """`x * Clip(x + 3, 0, 6) / 6` and `x * HardSigmoid(x)` → `HardSwish(x)`."""
-    for gate in rewriter.nodes("Clip", "HardSigmoid"):
-        shift = qdq.producer(gate.inputs[0], "Add")
-        if op_of(gate) == "Clip" and not (shift and any(map(is_constant, shift.inputs))):
-            continue
-        users = [node for node in gate.outputs[0].consumers() if op_of(node) in ("Mul", "Div")]
-        users += [node for user in users for node in user.outputs[0].consumers() if op_of(node) in ("Mul", "Div")]
-        if not users:
-            continue
-        from workbench.passes.hard_swish import match_hard_swish  # onnxscript is slow to import
+    gates = {gate: users for gate in rewriter.nodes("Clip", "HardSigmoid") if (users := _products_after(gate))}
+    if not gates:
+        return
+    from workbench.passes.hard_swish import hard_swish_rules, match_hard_swish  # onnxscript is slow to import
 
-        found = [(last, x) for last in users if (x := match_hard_swish(rewriter.model, last)) is not None]
+    rules = hard_swish_rules()
+    for gate, users in gates.items():
+        ends = [last for last in users if last.graph is not None]
+        found = [(last, x) for last in ends if (x := match_hard_swish(rules, rewriter.model, last)) is not None]
         for last, x in found[:1]:
             if isinstance(x, str):
                 rewriter.refuse(gate, x)
             else:
                 _fuse(rewriter, last, "HardSwish", [x], {})
+
+
+def _products_after(gate: ir.Node) -> list[ir.Node]:
+    """The nodes in which a HardSwish with this gate could end."""
+    shift = qdq.producer(gate.inputs[0], "Add")
+    if op_of(gate) == "Clip" and not (shift and any(map(is_constant, shift.inputs))):
+        return []
+    users = [node for node in gate.successors() if op_of(node) in ("Mul", "Div")]
+    return users + [node for user in users for node in user.successors() if op_of(node) in ("Mul", "Div")]
 
 
 def _fuse(
@@ -210,7 +217,7 @@ def _why_not_fusable(parts: list[ir.Node], x: ir.Value) -> str | None:
     for value in (node.outputs[0] for node in parts[1:]):
         if value.is_graph_output() or not set(parts).issuperset(value.consumers()):
             return f"its inner value {value.name!r} is also used elsewhere"
-    for value in (value for node in parts if op_of(node) in ARITHMETIC for value in node.inputs):
-        if is_constant(value) and not _fits(operand := dims(value) or (), dims(x) or ()):
-            return f"its constant of shape {list(operand)} may broadcast the input to a larger shape"
+    for operand in (operand for node in parts if op_of(node) in ARITHMETIC for operand in node.inputs):
+        if is_constant(operand) and not _fits(shape := dims(operand) or (), dims(x) or ()):
+            return f"its constant of shape {list(shape)} may broadcast the input to a larger shape"
     return None

@@ -99,7 +99,7 @@ class _Region:
             for node in members
             for value in node.outputs
         }
-        self.before = [node for value in self.entries if (node := _movable(value.producer()))]
+        self.before = list(filter(None, (_movable(value.producer()) for value in self.entries)))
         self.after = [user for uses in self.exits.values() for user, _ in uses if _movable(user)]
 
     def improve(self, rewriter: Rewriter) -> None:

@@ -46,6 +46,8 @@ class Verifier:
             old = self._last[1] if self._last and self._last[0] is before else self._run(before, self._feeds)
         except WorkbenchError as error:
             return str(error)
+        if all(array.dtype.kind == "f" and np.isnan(array).all() for array in _arrays(old)):
+            return "every output is NaN or empty on these inputs: load the model with data"
         try:
             new = self._run(after, self._feeds)
         except WorkbenchError as error:

@@ -72,10 +72,16 @@ def _bars(table: pd.DataFrame, layers: dict[str, dict[Any, list[str]]], label: s
     ]
     layout = {
         "barmode": "group",
-        "margin": {"r": 48},
+        "margin": {"l": 16 + 7 * max(map(len, values.index), default=0), "r": 48},
         "xaxis": {"title": {"text": "MACs per sample" if label == "MACs" else label}, "fixedrange": True},
-        "yaxis": {"type": "category", "autorange": "reversed", "automargin": True, "fixedrange": True},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "yaxis": {
+            "type": "category",
+            "autorange": "reversed",
+            "automargin": False,
+            "ticksuffix": " ",
+            "fixedrange": True,
+        },
+        "legend": {"orientation": "h", "xref": "container", "x": 0, "y": 1, "yanchor": "bottom"},
     }
     missing = f"The MACs of {', '.join(unknown)} depend on dynamic sizes. Load the model with data or input_shapes=."
     chart = Chart({"data": bars, "layout": layout}, height=100 + _ROW_HEIGHT * len(values), selects=True)

@@ -33,7 +33,7 @@ from workbench.views.kit import (
     words,
 )
 
-_COLOURS = {"removed": paint.RED, "added": paint.GREEN, "changed": paint.BLUE, "refused": paint.ORANGE}
+_COLOURS = {"removed": paint.RED, "added": paint.GREEN, "changed": paint.BLUE, "refused": paint.PINK}
 _GRAPH_HEIGHT = 340
 _MOST_IN_FOCUS = 6
 
@@ -78,7 +78,8 @@ def stepper(view: View, trace: Trace, key: str) -> Content:
     """One step for each pass that rewrote or refused something. `key` tells apart two steppers in one display."""
     active = [step for step in trace if step.rewrites or step.refusals]
     idle = [step.name for step in trace if not (step.rewrites or step.refusals)]
-    options = {f"{n}. {step.name}": partial(_step, view, step, f"{key} {n}") for n, step in enumerate(active, 1)}
+    book = nodes.NameBook()
+    options = {(name := book.claim(step.name)): partial(_step, view, step, f"{key} {name}") for step in active}
     # An upgrade of the opset comes first, and seldom has anything to show.
     first = next((name for name, step in zip(options, active, strict=True) if step.diff), None)
     return [
@@ -189,7 +190,7 @@ def _kernel_graph(step: Step) -> Content:
     marks = (
         dict.fromkeys(step.after.layers, "alone") | dict.fromkeys((n.layer for n in step.refusals), "refused") | marks
     )
-    colours = Categories(marks, {"fused": paint.BLUE, "refused": paint.ORANGE, "alone": paint.GREY})
+    colours = Categories(marks, {"fused": paint.BLUE, "refused": paint.PINK, "alone": paint.GREY})
     notes = {name: words.counted(len(members), "layer") for name, members in fused.items()}
     focus = _around(step.after, list(next(iter(fused.values()), ())), marks)
     return Graph(step.after, colours, notes=notes, focus=focus, height=_GRAPH_HEIGHT)
