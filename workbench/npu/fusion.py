@@ -19,7 +19,10 @@ def fuse_activations(rewriter: Rewriter) -> None:
     for node in list(e.graph):
         if node.op_type not in (*_LIMITS, "MINIMUM", "MAXIMUM"):
             continue
-        host = _host(node)
+        host, grid = _host(node), quant_of(node.outputs[0])
+        if node.op_type == "RELU6" and grid is not None and 6 / grid.scale > 2**30:
+            node.op_type = "RELU"
+            rewriter.rewrote(node, "RELU6 → RELU: 6 lies so far beyond the grid that the kernels can't count to it")
         if node.op_type in _LIMITS and (reason := _why_not_fused(node, host)) is None and host is not None:
             set_options(host, **{ACTIVATION: node.op_type})
             rewriter.rewrote(node, f"{node.op_type} runs inside {layer_of(host)!r}")

@@ -117,8 +117,14 @@ def _operand(e: Editor, value: ir.Value, wanted: Quant, gain: float) -> ir.Value
 def _fixed(
     grids: dict[int, tuple[float, int]], e: Editor, node: ir.Node, inputs: list[ir.Value], to: Quant
 ) -> ir.Value:
-    if not 2**-25 < _grid(inputs[0]).scale < 2**4:
+    """The kernels' fixed-point arithmetic holds a limited range of input scales. Beyond it, these functions are flat."""
+    scale, is_softmax = _grid(inputs[0]).scale, node.op_type == "SOFTMAX"
+    if scale < 2**-24:
+        inputs = [requantized(e, inputs[0], Quant.of(2**-20, bits=to.bits))]
+    elif scale >= 2**4 and (to.bits == 16 or (scale > 2**16 and not is_softmax)):
         raise Refusal("its input's scale is beyond what the kernel's fixed-point arithmetic holds")
+    elif scale >= 2**4 and not is_softmax:
+        inputs = [requantized(e, inputs[0], Quant.of(2**-3))]
     return _emit(e, node, inputs, Quant.of(*grids[to.bits], to.bits))
 
 

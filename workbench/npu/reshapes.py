@@ -12,7 +12,6 @@ from workbench.passes.engine import Rewriter
 
 HARDWARE_SHAPE = "workbench.hardware_shape"
 """Key of `Node.meta`: the NHWC shape in which a dense layer's input runs."""
-_BATCH_GRIDS = {4: (2, 2), 6: (2, 3), 8: (2, 4), 9: (3, 3), 12: (3, 4), 16: (4, 4)}
 
 
 def remove_reshapes(rewriter: Rewriter) -> None:
@@ -49,8 +48,9 @@ def _rows(dense: ir.Node) -> int:
 
 
 def hardware_shape(rows: int, features: int) -> Shape:
-    """Rows become the pixels of a 1×1 convolution, so that they share one read of the weights."""
-    return (1, *_BATCH_GRIDS.get(rows, (1, rows)), features)
+    """Rows become the pixels of the squarest image that they fill, and so share one read of the weights."""
+    height = max(size for size in range(1, math.isqrt(rows) + 1) if rows % size == 0)
+    return 1, height, rows // height, features
 
 
 def shape_dense_batches(rewriter: Rewriter) -> None:

@@ -21,6 +21,8 @@ from workbench.errors import ModelError, RecipeError, did_you_mean
 from workbench.quant.targets.ethos_u import EthosU
 
 _FALLBACK = re.compile(r"^Warning \(.*\) operator: \w+, ofm: '(.*)'\nReason: (.*)", re.MULTILINE)
+_OVERSHOOT = re.compile(r"Memory used (\d+), limit (\d+)")
+_RETRIES = 3
 _TABLE = re.compile(r'<table name="(\w+)">\n<!\[CDATA\[\n(.*?)\]\]>', re.DOTALL)
 
 
@@ -80,6 +82,14 @@ def run_vela(tflite: bytes, target: EthosU, name: str = "model") -> Result:
         (folder / "vela.ini").write_text(_configuration(target), encoding="ascii", errors="replace")
         arena = target.arena_cache_size
         status, log = _call(folder, target, arena)
+        # Vela's scheduler aims at the limit, and its allocator can then miss it. A lower aim leaves room for that.
+        for _ in range(_RETRIES):
+            if status == 0 or not (missed := _OVERSHOOT.search(log)):
+                break
+            used, limit = map(int, missed.groups())
+            if (arena := limit - max(2 * (used - limit), limit // 30)) < limit // 2:
+                break
+            status, log = _call(folder, target, arena)
         if status != 0 or not (folder / "model_vela.tflite").is_file():
             ending = f"crashed with signal {-status}" if status < 0 else "failed"
             raise ModelError("\n  ".join([f"Vela {ending} on '{name}' for {target!r}:", *_complaints(log)]))
