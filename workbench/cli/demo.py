@@ -1,4 +1,4 @@
-"""Quantize the embedded Fashion-MNIST model, and write it with its report."""
+"""Quantize and compile the embedded Fashion-MNIST model, and write it with its report."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 import workbench as wb
+from workbench.cli.compile import describe
 from workbench.cli.shared import coverage, kibibytes
 
 
@@ -24,4 +25,9 @@ def run(args: argparse.Namespace) -> None:
     print(f"  float  accuracy {result.float_score:.1%}  size {kibibytes(bench.source.size_bytes)}")
     print(f"  int8   accuracy {result.score:.1%}  size {kibibytes(quantized.size_bytes)}  SQNR {result.sqnr_db:.1f} dB")
     written = [quantized.save(args.output / "model.int8.onnx"), bench.report(args.output / "report.html")]
+
+    bench.target = "ethos-u55-128"
+    compiled = bench.compile()
+    print(describe(compiled))
+    written += [compiled.save(args.output / "npu"), bench.report(args.output / "npu" / "report.html")]
     print("wrote " + ", ".join(map(str, written)))

@@ -6,7 +6,7 @@ import itertools
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ def open_data(source: Any, preprocess: Preprocess | None = None) -> Any:
 
             return image_folder(path, preprocess)
         source = _open_file(path)
+    elif isinstance(source, Sized) and not isinstance(source, Iterable) and hasattr(source, "__getitem__"):
+        source = source if is_array(source) else map(source.__getitem__, range(len(source)))  # a torch Dataset
     if preprocess is None:
         return source
     if isinstance(source, Labelled):

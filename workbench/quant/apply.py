@@ -202,8 +202,10 @@ class _Writer:
         return self.made["parameters", id(encoding)]
 
     def _constant(self, array: np.ndarray, name: str) -> ir.Value:
-        tensor = ir.tensor(array)
-        value = ir.val(self.value_names.claim(name), tensor.dtype, tensor.shape, const_value=tensor)
+        tensor = ir.Tensor(array)
+        value = ir.Value(
+            name=self.value_names.claim(name), type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return value
 
@@ -215,10 +217,10 @@ class _Writer:
         place: Callable[[ir.Node], None],
         like: ir.Value,
         dtype: np.dtype | None = None,
-        **attributes: Any,
+        **attributes: int | None,
     ) -> ir.Value:
-        given = {key: value for key, value in attributes.items() if value is not None}
-        node = ir.node(op, inputs, given, name=self.node_names.claim(name))
+        given = [ir.AttrInt64(key, value) for key, value in attributes.items() if value is not None]
+        node = ir.Node("", op, inputs, given, name=self.node_names.claim(name))
         output = node.outputs[0]
         output.name, output.shape = self.value_names.claim(name), like.shape
         output.type = ir.TensorType(ir.DataType.FLOAT if dtype is None else ir.DataType.from_numpy(dtype))

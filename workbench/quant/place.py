@@ -120,6 +120,9 @@ class _Placer:
         if layer.weight is None or not wish.quantize_weights:
             return None
         scheme = self.target.weight_scheme(wish.weights.over(rule.weights))
+        if layer.kind == "Embedding" and scheme.packed:
+            # Gather can't read packed integers, and in int8 containers fewer bits would save nothing.
+            scheme = replace(scheme, bits=8, packed=False)
         # No integer kernel has a scale per row of its left operand, and blocks exist for matrices only.
         left = layer.kind == "Dense" and layer.weight_index == 0
         if left or not rule.per_channel:
