@@ -50,7 +50,7 @@ def load(
         source: An ONNX, PyTorch, Keras or TFLite model, or its path.
         data: Calibration samples: an array, a dict by input name, a `.npy` or `.npz` file, a folder of images, or an
             iterable of batches. Without data the graph, plan, passes and op counts still work.
-        target: The back end, by name or as a `Target`. By default "onnxruntime", or the one that the model was trained for.
+        target: The back end, by name or as a `Target`. By default "onnxruntime", or a trained copy's own.
         recipe: A recipe or its file. By default, the target's defaults.
         input_shapes: Sizes for dynamic dimensions, by input name.
         preprocess: Called on each image, sample or item of the data; it returns what the model takes.

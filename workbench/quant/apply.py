@@ -92,7 +92,7 @@ class _Writer:
         return Model(self.model.ir, self.model.name)
 
     def _needs_opset_21(self) -> bool:
-        """Opset 21 only adds types to 20, but for one op. From 21 on, ONNX Runtime fails to optimise some int8 graphs."""
+        """Opset 21 mostly adds types to 20, and from 21 on, ONNX Runtime fails to optimise some int8 graphs."""
         if any(site.scheme.bits == 16 or site.scheme.packed or site.scheme.block_size for site in self.plan.all_sites):
             return True
         new_types = (ir.DataType.INT4, ir.DataType.UINT4)
