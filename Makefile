@@ -18,7 +18,7 @@ lab: $(VENV)/.has-lab
 
 # One thread for each worker: the libraries would otherwise each take every core.
 test: setup
-	scripts/system-packages chromium dataset-fashion-mnist
+	-scripts/system-packages chromium dataset-fashion-mnist
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: setup

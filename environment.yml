@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - anywidget>=0.11
+  - cachetools>=5
   - ipywidgets>=8.1
   - jupyterlab>=4.4
   - networkx

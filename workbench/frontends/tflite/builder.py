@@ -76,9 +76,8 @@ class Builder:
         return self.emit_many(op_type, 1, *inputs, **attributes)[0]
 
     def emit_many(self, op_type: str, count: int, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
-        node = ir.node(op_type, inputs, attributes, num_outputs=count, metadata_props={OWNER: self.owner})
+        node = ir.node(op_type, inputs, attributes, num_outputs=count, name="", metadata_props={OWNER: self.owner})
         self.graph.append(node)
-        node.name = None
         for output in node.outputs:
             output.name = f"{self.owner}/{op_type}"
         return list(node.outputs)
