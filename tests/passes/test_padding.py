@@ -100,6 +100,12 @@ def test_a_ceil_mode_window_that_would_start_in_the_padding_is_not_counted():
     assert run(prepare(model).model, {"x": normal(1, 1, 9)})[0].tolist() == [1, 1, 5]
 
 
+def test_a_kernel_that_does_not_fit_is_an_error():
+    model = parse("(float[1,2,3,4] x) => (y)", "y = Conv<dilations=[2,2], strides=[3,3]>(x, w)", w=normal(2, 2, 3, 3))
+    with pytest.raises(WorkbenchError, match="'y' is empty: along axis 2 its kernel spans 5"):
+        prepare(model)
+
+
 def test_same_stays_where_it_depends_on_a_dynamic_size():
     body = 'c = Conv<auto_pad="SAME_UPPER">(x, w) y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(c, w)'
     trace = rewritten(parse("(float[1,2,H,W] x) => (float[?,?,?,?] y)", body, w=normal(2, 2, 2, 3)))

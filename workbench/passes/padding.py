@@ -8,7 +8,8 @@ from numbers import Integral
 import numpy as np
 import onnx_ir as ir
 
-from workbench.errors import WorkbenchError
+from workbench.errors import ModelError, WorkbenchError
+from workbench.graph.model import Model
 from workbench.graph.nodes import attribute, constant, input_of, op_of
 from workbench.graph.windows import WINDOW_OPS, Window, pads_of, windows_of
 from workbench.passes import qdq
@@ -38,6 +39,19 @@ def explicit_padding(
             "Use a smaller kernel or more padding."
         )
     return int(before), int(window.trimmed().after)
+
+
+def require_outputs(model: Model) -> None:
+    """Refuse a Conv whose kernel does not fit its input. ONNX may infer a size of 1 there, but no runtime agrees."""
+    for node in model.graph:
+        windows = windows_of(node) if op_of(node) == "Conv" else ()
+        for axis, window in enumerate(() if isinstance(windows, str) else windows, 2):
+            if window.n is not None and not window.starts:
+                raise ModelError(
+                    f"The output of layer {node.name!r} is empty: along axis {axis} its kernel spans {window.span} "
+                    f"cells, but the padded input has only {window.before + window.n + window.after}. "
+                    "Give the model a larger input, or pad the layer."
+                )
 
 
 def trim_padding(rewriter: Rewriter) -> None:

@@ -74,7 +74,9 @@ def prepare(
         verify: Compare the outputs before and after each pass, on the first few `feeds` or else on random inputs.
     """
     compare = Verifier(feeds, runtime).compare if verify else None
-    return run_passes(model, select(only, skip, extra, target), compare)
+    trace = run_passes(model, select(only, skip, extra, target), compare)
+    padding.require_outputs(trace.model)
+    return trace
 
 
 def select(
