@@ -65,7 +65,7 @@ def _experiment(name: str, given: object, bench: object) -> Any:
     if isinstance(given, Editable):
         return given.snapshot()
     if not isinstance(given, Recipe):
-        raise WorkbenchError(f"Experiment {name!r} is a {type(given).__name__}, but must be a Bench or a Recipe.")
+        raise WorkbenchError(f"Experiment {name!r} is of type {type(given).__name__}, but must be a Bench or a Recipe.")
     if not isinstance(bench, Editable):
         raise WorkbenchError(f"Recipe {name!r} needs a model to be tried on. Add a Bench to the dict, or pass bench=.")
     return bench.snapshot().variant(given)

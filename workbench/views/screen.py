@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from workbench.graph.model import Model
-from workbench.quant.calibrators import CALIBRATORS
+from workbench.quant.calibrators import CALIBRATORS, Calibrator
+from workbench.quant.recipe import DEFAULT_CALIBRATOR
 from workbench.quant.targets import TARGETS
 from workbench.views import plugins
 from workbench.views.blocks import Element, Later, Row
@@ -41,16 +42,21 @@ def summary(view: View, complete: bool) -> Content:
     )
 
 
+def _label(calibrator: Calibrator) -> str:
+    kind = type(calibrator).__name__
+    if calibrator == DEFAULT_CALIBRATOR:
+        return f"{kind}, default"
+    return kind if kind in CALIBRATORS and calibrator == CALIBRATORS[kind]() else repr(calibrator)
+
+
 def _toolbar(view: View) -> Content:
     experiment, bench = view.experiment, view.bench
     assert bench is not None
     recipe, target = experiment.recipe, experiment.target
-    # The current ones may have options that the menus' own lack.
+    # The current target and calibrator may have options that the menus' own lack.
     targets = {**TARGETS, target.name: target}
-    calibrators = {
-        **{name: kind() for name, kind in CALIBRATORS.items()},
-        type(recipe.calibrator).__name__: recipe.calibrator,
-    }
+    offered = (DEFAULT_CALIBRATOR, *(kind() for kind in CALIBRATORS.values()), recipe.calibrator)
+    calibrators = {_label(each): each for each in offered}
 
     def calibrate(name: str) -> None:
         view.edit(lambda now: now.calibrate(calibrators[name]))
@@ -69,7 +75,7 @@ def _toolbar(view: View) -> Content:
         Select("target", list(targets), target.name, lambda name: setattr(bench, "target", targets[name])),
         None
         if experiment.prepared.imported
-        else Select("calibrator", list(calibrators), type(recipe.calibrator).__name__, calibrate),
+        else Select("calibrator", list(calibrators), _label(recipe.calibrator), calibrate),
         export_status(view),
         actions,
     )

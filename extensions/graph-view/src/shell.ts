@@ -147,6 +147,7 @@ export class Shell {
       "[data-select]": (row) => {
         const kept = event.shiftKey || event.ctrlKey || event.metaKey ? this.selection : [];
         this.select([...kept, ...JSON.parse(row.dataset.select!)]);
+        if (row.dataset.scroll) document.getElementById(row.dataset.scroll)?.scrollIntoView();
       },
       ".qw-table th": (header) => sortBy(header as HTMLTableCellElement),
     };

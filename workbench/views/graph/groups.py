@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -17,6 +16,8 @@ CROWD = 40
 """The most boxes that a graph starts with, if closing scopes can achieve it."""
 BIG_SCOPE = 8
 """A scope that does not repeat needs this many boxes to be worth a frame."""
+SMALLEST_CLUSTER = 4
+BOOKKEEPING = "shapes and masks"
 
 
 @dataclass(eq=False)
@@ -48,8 +49,16 @@ def scope_path(name: str) -> list[str]:
     return list(scopes(name)) or re.findall(r"^.*\d[a-z]?(?=_[a-zA-Z])|^.*?block_?\d+[a-z]?(?=_)", name)[:1]
 
 
-def find_groups(paths: dict[int, Sequence[str]], links: Iterable[tuple[int, int]]) -> Group:
-    """The tree of scopes, from each node's scopes. No path leaves a group and comes back."""
+def find_groups(paths: dict[int, list[str]], links: list[tuple[int, int]], bookkeeping: set[int]) -> Group:
+    """The tree of scopes, from each node's scopes. No path leaves a group and comes back.
+
+    Args:
+        bookkeeping: Nodes that compute shapes and masks. A cluster of them gets a scope of its own.
+    """
+    clusters = nx.Graph((a, b) for a, b in links if {a, b} <= bookkeeping and paths[a] == paths[b])
+    large = (cluster for cluster in nx.connected_components(clusters) if len(cluster) >= SMALLEST_CLUSTER)
+    for count, cluster in enumerate(large, 1):
+        paths |= {node: [*paths[node], BOOKKEEPING + f" {count}" * (count > 1)] for node in cluster}
     root = Group("")
     known: dict[tuple[str, ...], Group] = {(): root}
     for node, path in paths.items():
@@ -59,7 +68,7 @@ def find_groups(paths: dict[int, Sequence[str]], links: Iterable[tuple[int, int]
                 known[key[:-1]].members.append(known[key])
         known[tuple(path)].members.append(node)
     _prune(root)
-    _untangle(root, list(links))
+    _untangle(root, links)
     _close(root)
     return root
 
@@ -78,9 +87,10 @@ def _prune(group: Group) -> None:
     for inner, pattern in patterns.items():
         _prune(inner)
         size = len(inner.nodes())
-        inner.repeats = counts[pattern] > 1
+        inner.repeats = counts[pattern] > 1 and not inner.name.startswith(BOOKKEEPING)
+        inner.closed = inner.name.startswith(BOOKKEEPING)
         wraps = any(part.repeats for part in inner.groups)
-        if len(inner.members) < 2 or not (inner.repeats or (size >= BIG_SCOPE and not wraps)):
+        if len(inner.members) < 2 or not (inner.repeats or inner.closed or (size >= BIG_SCOPE and not wraps)):
             unwanted.add(inner)
     _dissolve(group, unwanted)
 
@@ -102,11 +112,13 @@ def _untangle(group: Group, links: list[tuple[int, int]]) -> None:
         for cycle in cycles:
             tangled = sorted((m for m in cycle if isinstance(m, Group)), key=lambda m: (len(m.nodes()), m.name))
             strays = sorted(m for m in cycle if isinstance(m, int))
-            if len(tangled) == 1 and len(strays) <= len(tangled[0].nodes()):
+            if len(tangled) == 1 and not tangled[0].closed and len(strays) <= len(tangled[0].nodes()):
                 tangled[0].members += strays
                 group.members = [m for m in group.members if m is tangled[0] or m not in cycle]
             else:
-                _dissolve(group, {m for m in tangled if not m.repeats} or set(tangled))
+                _dissolve(
+                    group, {m for m in tangled if m.closed} or {m for m in tangled if not m.repeats} or set(tangled)
+                )
 
 
 def _close(root: Group) -> None:

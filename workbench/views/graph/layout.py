@@ -26,7 +26,7 @@ class Layout:
     """
 
     rows: list[int]
-    columns: list[float]
+    columns: list[int]
     bends: dict[Link, list[int]]
 
 
@@ -76,7 +76,7 @@ def _rows(count: int, links: Sequence[Link], top: set[int], bottom: set[int]) ->
     return rows
 
 
-def _columns(rows: list[int], steps: list[Link], boxes: int) -> list[float]:
+def _columns(rows: list[int], steps: list[Link], boxes: int) -> list[int]:
     """Sugiyama's method orders each row. Cells then line up under their parents, as far as that order allows."""
     order: dict[int, tuple[int, float]] = {}
     if len(set(rows)) < len(rows) and steps:
@@ -89,26 +89,28 @@ def _columns(rows: list[int], steps: list[Link], boxes: int) -> list[float]:
     return _aligned([by_row[row] for row in sorted(by_row)], steps, boxes)
 
 
-def _aligned(rows: list[list[int]], steps: list[Link], boxes: int) -> list[float]:
+def _aligned(rows: list[list[int]], steps: list[Link], boxes: int) -> list[int]:
     """Join cells into straight vertical runs that never cross, and give each run a column number."""
     position = {cell: index for row in rows for index, cell in enumerate(row)}
     parents: dict[int, list[int]] = defaultdict(list)
     for source, target in steps:
         parents[target].append(source)
     run = {cell: cell for cell in position}
-    length = dict.fromkeys(position, 1)
+    length = {cell: int(cell < boxes) for cell in position}
+    below = dict(length)
+    for cell in reversed(position):
+        for parent in parents[cell]:
+            below[parent] = max(below[parent], below[cell] + (parent < boxes))
     for row in rows:
-        # Long links stay straight first, then the longest runs of boxes.
+        # Long links stay straight first, then the paths with most boxes.
         pairs = [(parent, cell) for cell in row for parent in parents[cell]]
-        pairs.sort(
-            key=lambda pair: (-min(pair) // boxes >= 0 or min(pair) < boxes, max(pair) >= boxes, -length[pair[0]])
-        )
+        pairs.sort(key=lambda pair: (min(pair) < boxes, -length[pair[0]] - below[pair[1]]))
         taken: list[Link] = []
         for parent, cell in pairs:
             here = position[parent], position[cell]
-            if all((here[0] - above) * (here[1] - below) > 0 for above, below in taken):
+            if run[cell] == cell and all((here[0] - upper) * (here[1] - lower) > 0 for upper, lower in taken):
                 taken.append(here)
-                run[cell], length[cell] = run[parent], length[parent] + 1
+                run[cell], length[cell] = run[parent], length[parent] + (cell < boxes)
     left_of: dict[int, set[int]] = {head: set() for head in run.values()}
     for row in rows:
         for left, right in zip(row, row[1:], strict=False):

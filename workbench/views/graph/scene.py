@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -82,7 +82,9 @@ def _build(model: Model) -> Scene:
     links = [(host[edge["from"]], host[edge["to"]]) for edge in edges]
     owners = {graph: layer for layer in layers for graph in nodes.subgraphs(layer.node)}
     paths = {n: _path(layers[n], owners) if n < len(layers) else [] for n in range(len(boxes)) if host[n] == n}
-    groups, routes = _arrange(find_groups(paths, (link for link in links if link[0] != link[1])), links, boxes)
+    bookkeeping = {number[layer] for layer in layers if _is_bookkeeping(layer)}
+    root = find_groups(paths, [link for link in links if link[0] != link[1]], bookkeeping)
+    groups, routes = _arrange(root, links, boxes)
     for edge, route in zip(edges, routes, strict=True):
         if route:
             edge["route"] = route
@@ -111,6 +113,17 @@ def _host(model: Model, layer: Layer) -> Layer | None:
     if layer.op == "DequantizeLinear":
         return producer if producer.op == "QuantizeLinear" else None
     return None if producer.op in (*ACTIVATIONS, *nodes.QDQ_OPS) else producer
+
+
+def _is_bookkeeping(layer: Layer) -> bool:
+    """Whether the layer makes sizes, indices or truth values, or turns them into a mask."""
+    values = (
+        [v for v in layer.node.inputs if not nodes.is_constant(v)] if layer.op in ("Where", "Cast") else layer.outputs
+    )
+    return all(
+        value is not None and value.dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+        for value in values
+    )
 
 
 def _path(layer: Layer, owners: Mapping[Any, Layer]) -> list[str]:
@@ -147,10 +160,10 @@ def _arrange(root: Group, links: list[Link], boxes: list[Json]) -> tuple[list[Js
     inner: dict[int, dict[Link, None]] = defaultdict(dict)
     for index, link in (leg for legs in journeys for leg in legs):
         inner[index][link] = None
-    layouts = []
+    layouts, lay_out_once = [], cache(lay_out)
     for index, here in enumerate(cells):
         ports = [[c for key, c in here.items() if isinstance(key, tuple) and key[0] == side] for side in ("in", "out")]
-        layouts.append(lay_out(len(here), list(inner[index]), *ports))
+        layouts.append(lay_out_once(len(here), tuple(inner[index]), *map(tuple, ports)))
 
     def route(legs: list[tuple[int, Link]]) -> Iterator[int]:
         for index, link in legs:

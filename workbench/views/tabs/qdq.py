@@ -23,8 +23,12 @@ def qdq(view: View) -> Content:
     return quantizers(experiment.quantized)
 
 
-def quantizers(quantized: Quantized) -> Content:
-    options = {"Nodes": lambda: qdq_graph(quantized), "Table": lambda: sites_table(quantized.plan, quantized.encodings)}
+def quantizers(quantized: Quantized, whole: bool = False) -> Content:
+    """With `whole`, the inspector knows the Q/DQ nodes themselves, so a click on one selects it."""
+    options = {
+        "Nodes": lambda: qdq_graph(quantized, whole),
+        "Table": lambda: sites_table(quantized.plan, quantized.encodings),
+    }
     return Switch("Q/DQ", options)
 
 
@@ -38,7 +42,7 @@ def sites_table(plan: Plan, encodings: Mapping[SiteKey, Encoding]) -> Table:
     return Table(pd.DataFrame(rows), selects=[site.layer for site in plan.all_sites])
 
 
-def qdq_graph(quantized: Quantized) -> Graph:
+def qdq_graph(quantized: Quantized, whole: bool) -> Graph:
     """The real nodes. A click on a Q or DQ selects the layer that it serves."""
     model, decisions = quantized.model, quantized.plan.decisions
     notes, owners = {}, {}
@@ -48,7 +52,7 @@ def qdq_graph(quantized: Quantized) -> Graph:
             if scale is not None:
                 zero = "0" if zero_point is None else _span(zero_point)
                 notes[name] = f"×{float(scale.flat[0]):.3g}, zp {zero}" if scale.size == 1 else f"{scale.size:,} scales"
-        if name not in decisions and (owner := _served(quantized, layer)) is not None:
+        if not whole and name not in decisions and (owner := _served(quantized, layer)) is not None:
             owners[name] = owner
     return Graph(model, notes=notes, owners=owners)
 

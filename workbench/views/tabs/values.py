@@ -7,12 +7,15 @@ from collections import defaultdict
 import pandas as pd
 
 from workbench.analysis.evaluation import Evaluation
+from workbench.errors import ModelError
 from workbench.graph.frequencies import op_frequencies
 from workbench.graph.model import Model
+from workbench.quant import imported
 from workbench.quant.plan import Plan
 from workbench.quant.quantized import Quantized
 from workbench.quant.recipe import Recipe
 from workbench.quant.target import Target
+from workbench.quant.targets.onnxruntime import ONNXRUNTIME
 from workbench.views.kit import (
     Code,
     Content,
@@ -28,6 +31,7 @@ from workbench.views.kit import (
     tag,
     words,
 )
+from workbench.views.layer_graph import plan_graph, precision_colours
 from workbench.views.screen import explorer
 from workbench.views.tabs.qdq import quantizers, sites_table
 from workbench.views.tabs.verdict import evaluation_figures
@@ -40,7 +44,22 @@ def model_display(view: View, model: Model) -> Content:
     for name, layer in model.layers.items():
         by_op[layer.op].append(name)
     ops = Table(counts.to_frame(), selects=[by_op[op] for op in counts.index], bars=["count"])
-    return explorer(model, None, {"Graph": Graph(model), "Ops": ops})
+    if (quantized := _read_quantizers(model)) is None:
+        return explorer(model, None, {"Graph": Graph(model), "Ops": ops})
+    bare, plan = quantized.float_model, quantized.plan
+    graph = plan_graph(bare, plan, precision_colours(bare, plan))
+    return explorer(model, None, {"Graph": graph, "Q/DQ": quantizers(quantized, whole=True), "Ops": ops})
+
+
+def _read_quantizers(model: Model) -> Quantized | None:
+    """None for a float model, and for one whose scales can't be read, as when they lie in another file."""
+    try:
+        if not imported.has_quantized_activations(model):
+            return None
+        bare = imported.without_quantizers(model)
+        return Quantized(model, bare, *imported.read_plan(model, bare, ONNXRUNTIME))
+    except ModelError:
+        return None
 
 
 @displays(Plan)

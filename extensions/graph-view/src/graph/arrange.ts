@@ -56,7 +56,7 @@ function card(tree: Tree, member: Member): Block {
   const item = tree.item(member);
   const [name, title] = [textWidth(tree.label(member), "name"), textWidth(item.title, "detail")];
   const text = "end" in item ? Math.max(name, title) + 12 : Math.max(name + (member < 0 ? 22 : 0), title + NOTE);
-  const w = Math.max("end" in item ? 110 : 184, Math.ceil((clamp(text, 0, 240) + 24 + dockWidth(tree, member)) / 8) * 8);
+  const w = Math.max("end" in item ? 110 : 192, Math.ceil((clamp(text, 0, 240) + 24 + dockWidth(tree, member)) / 8) * 8);
   return { w, h: CARD, axis: w / 2 };
 }
 

@@ -4,10 +4,10 @@ import { clamp, html } from "../dom";
 import type { Arrangement, Rect } from "./arrange";
 import type { Look } from "./draw";
 
-const SIZE = { w: 64, h: 150 };
+const SIDE = { shortest: 52, longest: 130 };
 
 export class Minimap {
-  private readonly canvas = html("canvas", { width: 2 * SIZE.w, height: 2 * SIZE.h });
+  private readonly canvas = html("canvas");
   private readonly frame = html("div");
   readonly element = html("div", { class: "qw-minimap", hidden: "" }, this.canvas, this.frame);
   private bounds: Rect = { x: 0, y: 0, w: 1, h: 1 };
@@ -25,10 +25,13 @@ export class Minimap {
 
   draw({ bounds, boxes }: Arrangement, look: Look): void {
     this.bounds = bounds;
+    const side = (ratio: number) => Math.round(clamp(SIDE.longest * ratio, SIDE.shortest, SIDE.longest));
+    const [width, height] = [side(bounds.w / bounds.h), side(bounds.h / bounds.w)];
+    Object.assign(this.canvas, { width: 2 * width, height: 2 * height });
+    this.element.style.cssText = `width:${width}px;height:${height}px`;
     const pen = this.canvas.getContext("2d")!;
     const ink = getComputedStyle(this.element).color;
     const [across, down] = [this.canvas.width / bounds.w, this.canvas.height / bounds.h];
-    pen.clearRect(0, 0, this.canvas.width, this.canvas.height);
     const chosen = [...boxes.values()].filter((box) => look.selected(box.member));
     [...boxes.values(), ...chosen].forEach(({ member, x, y, w, h }, index) => {
       pen.fillStyle = index < boxes.size ? look.colour(member) : ink;

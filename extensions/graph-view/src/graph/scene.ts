@@ -104,6 +104,6 @@ export class Tree {
   label(member: Member): string {
     const { name } = this.item(member);
     const scope = this.item(this.parent.get(member) ?? ~0).name;
-    return scope && name.startsWith(scope) && /^[./_]./.test(name.slice(scope.length)) ? name.slice(scope.length + 1) : name;
+    return scope && name.startsWith(scope) && /^[./_](?!\d+$)./.test(name.slice(scope.length)) ? name.slice(scope.length + 1) : name;
   }
 }

@@ -1,6 +1,6 @@
-/** Measuring labels. The fonts are those of `graph.css`. */
+/** Measuring labels. The fonts are those of the style sheets. */
 
-const FAMILY = 'system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif';
+const FAMILY = '-apple-system, BlinkMacSystemFont, "Segoe UI", Roboto, "Liberation Sans", sans-serif';
 const FONTS = { name: `600 12px ${FAMILY}`, detail: `11px ${FAMILY}`, badge: `600 9.5px ${FAMILY}` };
 export type Font = keyof typeof FONTS;
 

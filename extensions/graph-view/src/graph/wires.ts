@@ -41,6 +41,14 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
     inputs.get(to)!.push({ edge, from, via, stub });
   });
 
+  const rightmost = new Map<Box, number>();
+  for (const [to, incoming] of inputs) {
+    for (const { from, via, stub } of incoming) {
+      const next = via.find((place) => place.h > 0) ?? to;
+      if (!stub) rightmost.set(from, Math.max(rightmost.get(from) ?? -Infinity, centre(next)));
+    }
+  }
+
   const wires: Wire[] = [];
   const spoken = new Set<Box>();
   const lanes = arrangement.strips.map((): Place[] => []);
@@ -58,7 +66,8 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
       const stops = stub ? [] : [from, ...via];
       const end = { x: entry, y: to.y, w: 0, h: 0, strip: to.strip };
       const path = stub ? `M${entry} ${to.y - 12}V${to.y}` : trace([...stops, end], arrangement.strips, lanes);
-      const last = index === incoming.length - 1 && entry >= centre(to) - 1;
+      // The shape stands on the wire's right, where no other wire may run.
+      const last = index === incoming.length - 1 && index === straight && rightmost.get(from)! <= entry + 1;
       const speaks = last && !stub && !spoken.has(from) && !("end" in tree.item(from.member) || "end" in tree.item(to.member));
       if (speaks) spoken.add(from);
       const crossed = stub || from.strip === to.strip ? [] : arrangement.strips.slice(from.strip, to.strip + 1);
