@@ -16,7 +16,7 @@ demo: $(VENV)/.has-core
 lab: $(VENV)/.has-lab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(firstword $(sort $(wildcard notebooks/*.ipynb)))
 
-# One thread for each worker: the libraries would otherwise each take every core.
+# Tests skip without their system packages. Each worker gets one thread, or the libraries would each take every core.
 test: setup
 	-scripts/system-packages chromium dataset-fashion-mnist
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
