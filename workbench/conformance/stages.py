@@ -1,0 +1,162 @@
+"""Taking one case through the same steps as a user's model, and checking each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from workbench import npu
+from workbench.conformance.builder import OUTPUT
+from workbench.conformance.case import MODES, Case, Check, Record
+from workbench.conformance.exact import exact_result
+from workbench.conformance.references import evaluate
+from workbench.data.dataset import Batch
+from workbench.errors import Cancelled, ModelError, WorkbenchError
+from workbench.frontends.from_onnx import load_bytes
+from workbench.graph.model import Model
+from workbench.graph.tensors import MOVING_OPS
+from workbench.npu.placement import Placement, expected_reason, placements
+from workbench.passes import prepare
+from workbench.quant import pipeline
+from workbench.quant.calibration import Probe
+from workbench.quant.calibrators import MinMax
+from workbench.quant.place import place
+from workbench.quant.plan import Plan
+from workbench.quant.recipe import Recipe
+from workbench.quant.scheme import Scheme
+from workbench.quant.target import Target
+from workbench.runtime.session import Runtime, Session
+
+_PASSED = Check("passed")
+_ONE_THREAD = Runtime(threads=1)
+
+
+def run_case(case: Case, target: Target, vela: bool) -> Record:
+    """A stage runs if those that it builds on passed, so one back end's fault does not hide another's."""
+    run = _Run(case, target)
+    if not run.stage("load", run.load) or not run.stage("reference", run.reference):
+        return run.record
+    run.stage("onnxruntime", run.in_float)
+    if MODES[case.mode]:
+        if not run.stage("quantize", run.quantize):
+            return run.record
+        run.stage("qdq", run.in_qdq)
+    if target.compiles:
+        run.stage("litert", run.on_litert)
+    if vela and run.record.lowered is not None:
+        run.stage("vela", run.with_vela)
+    return run.record
+
+
+class _Run:
+    """`model`, `wanted` and `step` are the float model's until the case is quantized, and then the Q/DQ model's."""
+
+    model: Model
+    wanted: np.ndarray
+
+    def __init__(self, case: Case, target: Target) -> None:
+        self.case, self.target, self.record = case, target, Record()
+        self.step: float | None = None
+
+    def stage(self, name: str, work: Callable[[], Check]) -> bool:
+        try:
+            check = work()
+        except Cancelled:
+            raise
+        except WorkbenchError as error:
+            check = Check("refused", str(error))
+        except Exception as error:
+            check = Check("crashed", f"{type(error).__name__}: {error}")
+        self.record.checks[name] = check
+        return check.outcome == "passed"
+
+    def load(self) -> Check:
+        self.record.model = load_bytes(self.case.onnx, name="case")
+        self.record.model = self.model = prepare(self.record.model).model
+        return _PASSED
+
+    def reference(self) -> Check:
+        given = self.case.reference
+        if isinstance(given, ModelError):
+            raise given
+        self.wanted = (
+            given if isinstance(given, np.ndarray) else evaluate(onnx.load_from_string(self.case.onnx), self.case.feed)
+        )
+        if not self.wanted.size or not np.isfinite(self.wanted).all():
+            raise ModelError("The reference is empty or not finite, so there is nothing to compare with.")
+        self.record.reference = self.wanted
+        return _PASSED
+
+    def in_float(self) -> Check:
+        return self._compare(Session(self.model, _ONE_THREAD).run(self.case.feed)[OUTPUT])
+
+    def quantize(self) -> Check:
+        model, bits = self.model, MODES[self.case.mode]
+        stats = Probe(model, _ONE_THREAD).observe([Batch(self.case.feed, 1, whole=True)])
+        recipe = Recipe().quantize(list(model.layers), activations=Scheme(bits=bits)).calibrate(MinMax())
+        plan = place(model, recipe, self.target, stats)
+        _require_integers(model, plan, bits)
+        quantized = pipeline.quantize(model, plan, recipe, stats, runtime=_ONE_THREAD)
+        self.record.qdq = self.model = quantized.model
+        exact = exact_result(quantized, self.case.feed)
+        self.record.exact, self.wanted, self.step = exact.output, exact.output, exact.step
+        return Check("wrong", " ".join(exact.faults)) if exact.faults else _PASSED
+
+    in_qdq = in_float
+
+    def on_litert(self) -> Check:
+        lowered = npu.lower(self.model, self.target)
+        assert lowered.trace is not None
+        graph = lowered.trace.model.graph
+        self.record.lowered = replace(lowered, trace=None)
+        self._place(placements(self.model, graph, self.target, {n: expected_reason(n, self.target) for n in graph}))
+        check = self._compare(lowered.run(self.case.feed)[OUTPUT])
+        if (
+            check.outcome == "passed"
+            and self.record.qdq
+            and (floats := [n for n in graph if n.op_type == "DEQUANTIZE"])
+        ):
+            raise ModelError(f"The file computes {floats[0].name!r} in float: {self.record.placement}.")
+        return check
+
+    def with_vela(self) -> Check:
+        compiled = npu.compile_model(self.model, self.target)
+        self.record.vela = compiled.scheduled and compiled.scheduled.tflite
+        self._place(dict(compiled.placements))
+        return _PASSED
+
+    def _place(self, found: dict[str, Placement]) -> None:
+        working = [each for each in found.values() if each.operators] or list(found.values())
+        deciding = [each for each in working if each.device != "NPU"] or working
+        self.record.device = deciding[0].device
+        self.record.placement = "; ".join(dict.fromkeys(each.reason for each in deciding))
+
+    def _compare(self, got: np.ndarray) -> Check:
+        if got.shape != self.wanted.shape:
+            return Check("wrong", f"The output is {list(got.shape)}, but should be {list(self.wanted.shape)}.")
+        errors = np.nan_to_num(got.astype(np.float64) - self.wanted, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        if self.step:
+            # Dequantizing in float32 moves a 16-bit value by up to 1/256 of a step. More than that is off the grid.
+            errors = errors / self.step
+            errors = np.where(np.abs(errors - np.rint(errors)) < 0.01, np.rint(errors), errors)
+        limit, unit = (1, " steps") if self.step else (self.case.tolerance, "")
+        check = Check("passed", errors=errors.astype(np.float32), in_steps=bool(self.step))
+        if not (wrong := np.count_nonzero(np.abs(errors) > limit)):
+            return check
+        text = (
+            f"{wrong:,} of {errors.size:,} values are off by more than {limit:g}, the worst by {check.worst:.4g}{unit}."
+        )
+        return replace(check, outcome="wrong", message=text)
+
+
+def _require_integers(model: Model, plan: Plan, bits: int | None) -> None:
+    """A layer that quietly stayed in float, or at another width, would pass without having been tested."""
+    # A runtime of Q/DQ models may move or clip a quantized layer's float result.
+    excused = (*MOVING_OPS, "Relu", "Clip") if plan.all_sites and not plan.target.compiles else ()
+    for name, decision in plan.decisions.items():
+        widths = {site.scheme.bits for site in decision.sites if site.role != "weight"}
+        if widths != {bits} and not decision.fused_into and model.layers[name].op not in excused:
+            raise ModelError(f"{name!r} does not get {bits}-bit activations: {decision.reason}.")

@@ -1,0 +1,225 @@
+"""The display of a conformance sweep: a matrix over any two parameters, and the case that was clicked."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+
+from workbench.conformance.case import STAGES, Check
+from workbench.conformance.results import ERROR, EXPECTED, FAILED, PASSED, STATUSES, Result, Results
+from workbench.conformance.suite import label_of, text_of
+from workbench.views.kit import (
+    Categories,
+    Chart,
+    Columns,
+    Content,
+    Facts,
+    Figure,
+    Figures,
+    Graph,
+    Section,
+    Switch,
+    Table,
+    Text,
+    View,
+    displays,
+    paint,
+    plain,
+    tag,
+    words,
+)
+from workbench.views.sheet import Block, Sheet
+
+_COLOURS = {PASSED: paint.GREEN, EXPECTED: paint.SKY, FAILED: paint.RED, ERROR: paint.YELLOW}
+_CASE = "conformance: case"
+_MAP_SHAPE = (24, 64)
+_BARE_AXIS = {"showgrid": False, "zeroline": False, "fixedrange": True, "ticks": ""}
+
+
+@displays(Results)
+def sweep(view: View, results: Results) -> Content:
+    summary, cases = results.summary, results.cases
+    placed = f"{summary['on_npu']:,} / {summary['on_npu'] + summary['on_cpu']:,}"
+    figures = Figures(
+        Figure("cases", f"{summary['cases']:,}"),
+        Figure("passed", f"{summary['passed']:,}"),
+        Figure("expected failures", f"{summary['expected_failures']:,}"),
+        Figure("failed", f"{summary['failed']:,}", tone="bad" if summary["failed"] else "good"),
+        Figure("on the NPU", placed, "says Vela" if results.vela else "predicted")
+        if "ethos" in results.target
+        else None,
+    )
+    pairs = {f"{row} × {column}": partial(_Matrix, cases, row, column) for row, column in _pairs(cases)}
+    key = Categories({str(result.number): result.status for result in cases}, _COLOURS).legend()
+    panes = {_title(result): partial(_case, result) for result in cases}
+    return [
+        tag("h3", f"{results.suite} · {results.target}"),
+        figures,
+        Switch("conformance: rows × columns", pairs, style="menu"),
+        tag("div", key, class_="qw-legend"),
+        Switch(_CASE, panes, style="menu", default=_title(_worst(cases))),
+        Section("Reasons", _reasons(cases)),
+    ]
+
+
+def _title(result: Result) -> str:
+    return f"{result.number} · {result.status}"
+
+
+def _value(result: Result, name: str) -> str:
+    return text_of(result.parameters.get(name, "–"))
+
+
+def _worst(cases: tuple[Result, ...] | list[Result]) -> Result:
+    return max(cases, key=lambda result: STATUSES.index(result.status))
+
+
+def _pairs(cases: tuple[Result, ...]) -> list[tuple[str, str]]:
+    """The pairs of parameters that vary. First come those that best tell failures from passes, then the richest."""
+    names = list(dict.fromkeys(name for result in cases for name in result.parameters))
+    counts = {name: len({_value(result, name) for result in cases}) for name in names}
+    ranked = sorted(names, key=counts.__getitem__, reverse=True)
+    varying = ranked[: max(2, sum(count > 1 for count in counts.values()))]
+
+    def among_failures(pair: tuple[str, str]) -> int:
+        cells = _cells(cases, *pair).values()
+        return sum(len(cell) for cell in cells if any(result.status in (FAILED, ERROR) for result in cell))
+
+    return sorted(itertools.combinations(varying, 2), key=among_failures) or [(names[0], names[0])]
+
+
+def _cells(cases: tuple[Result, ...], row: str, column: str) -> dict[tuple[str, str], list[Result]]:
+    cells = defaultdict(list)
+    for result in cases:
+        cells[_value(result, row), _value(result, column)].append(result)
+    return cells
+
+
+@dataclass(frozen=True)
+class _Matrix(Block):
+    """Each cell holds a square for each of its cases. Without a script, it is a table of counts."""
+
+    cases: tuple[Result, ...]
+    row: str
+    column: str
+
+    def html(self, sheet: Sheet) -> Markup:
+        cells = _cells(self.cases, self.row, self.column)
+        rows, columns = (list(dict.fromkeys(values)) for values in zip(*cells, strict=True))
+        chart = self._chart(cells, rows, columns)
+        if sheet.mode != "still":
+            return sheet.render([chart, Text("Each square is a case. Click one, or its cell, to open it.", "muted")])
+        counts = [[_tally(cells.get((row, column), [])) for column in columns] for row in rows]
+        names = [f"{self.column} {column}" for column in columns]
+        return sheet.render([chart, Table(pd.DataFrame(counts, pd.Index(rows, name=self.row), names))])
+
+    def _chart(self, cells: dict[tuple[str, str], list[Result]], rows: list[str], columns: list[str]) -> Chart:
+        most = max(map(len, cells.values()))
+        tall = math.ceil(most / max(48 // len(columns) - 1, 1))
+        wide = math.ceil(most / tall)
+        shape = (len(rows) * (tall + 1) - 1, len(columns) * (wide + 1) - 1)
+        level, opens, hover = (np.full(shape, None) for _ in range(3))
+        for (row, column), members in cells.items():
+            top, left = rows.index(row) * (tall + 1), columns.index(column) * (wide + 1)
+            whole = np.s_[top : top + tall, left : left + wide]
+            level[whole], opens[whole], hover[whole] = len(STATUSES), _title(_worst(members)), _tally(members)
+            for index, result in enumerate(members):
+                at = top + index // wide, left + index % wide
+                level[at], opens[at] = STATUSES.index(result.status), _title(result)
+                hover[at] = f"{opens[at]}<br>{plain(label_of(result.parameters))}"
+        colours = [*map(_COLOURS.get, STATUSES), "rgba(140,150,163,0.15)"]
+        squares = {
+            "type": "heatmap", "z": level.tolist(), "customdata": opens.tolist(), "text": hover.tolist(),
+            "hovertemplate": "%{text}<extra></extra>", "hoverongaps": False, "xgap": 2, "ygap": 2, "showscale": False,
+            "zmin": 0, "zmax": len(STATUSES), "colorscale": [[i / len(STATUSES), c] for i, c in enumerate(colours)],
+        }  # fmt: skip
+        layout = {
+            "xaxis": {**_axis(self.column, columns, wide), "side": "top"},
+            "yaxis": {**_axis(self.row, rows, tall), "autorange": "reversed"},
+        }
+        return Chart({"data": [squares], "layout": layout}, height=70 + min(17 * shape[0], 640), switches=_CASE)
+
+
+def _axis(name: str, values: list[str], squares: int) -> dict[str, Any]:
+    middles = [index * (squares + 1) + (squares - 1) / 2 for index in range(len(values))]
+    return {**_BARE_AXIS, "title": {"text": plain(name)}, "tickvals": middles, "ticktext": list(map(plain, values))}
+
+
+def _tally(cases: list[Result]) -> str:
+    counts = Counter(result.status for result in cases)
+    return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status])
+
+
+def _reasons(cases: tuple[Result, ...]) -> Content:
+    """Why cases did not pass, or run on the CPU though they are quantized."""
+    numbers = defaultdict(list)
+    for result in sorted(cases, key=lambda result: -STATUSES.index(result.status)):
+        if result.status != PASSED:
+            numbers[result.status, result.reason].append(result.number)
+    for result in cases:
+        if result.record.device == "CPU" and result.record.qdq is not None:
+            numbers["on the CPU", str(result.record.placement)].append(result.number)
+    rows = [(status, len(found), found[0], reason) for (status, reason), found in numbers.items()]
+    return Table(pd.DataFrame(rows, columns=["status", "cases", "first", "reason"])) if rows else None
+
+
+def _case(result: Result) -> Content:
+    record = result.record
+    facts = {STAGES[stage]: _outcome(check) for stage, check in record.checks.items()}
+    if record.device:
+        facts["runs on"] = f"{record.device}: {record.placement}"
+    compared = {STAGES[stage]: check for stage, check in record.checks.items() if check.errors is not None}
+    maps = {name: partial(_error_map, check, result.case.tolerance) for name, check in compared.items()}
+    telling = [name for name, check in compared.items() if check.outcome != "passed"] or list(compared)[-1:]
+    model = record.qdq or record.model
+    return [
+        Text(label_of(result.parameters)),
+        Text(result.reason, "info" if result.status == EXPECTED else "bad") if result.reason else None,
+        Columns(
+            Graph(model, height=420) if model else None,
+            [Facts(facts), Switch(f"errors of {result.number}", maps, default=next(iter(telling), None))],
+        ),
+    ]
+
+
+def _outcome(check: Check) -> str:
+    if check.worst is None:
+        return f"{check.outcome}: {check.message}" if check.message else check.outcome
+    unit = (" step" if check.worst == 1 else " steps") * check.in_steps
+    return f"{check.outcome}, off by at most {words.cell(check.worst)}{unit}"
+
+
+def _error_map(check: Check, tolerance: float) -> Content:
+    """The first axis that is not 1 runs down, and the others across. A large output shows each block's worst value."""
+    assert check.errors is not None and check.worst is not None
+    errors = np.abs(np.atleast_2d(check.errors.squeeze()))
+    rest, errors = errors.shape[1:], errors.reshape(len(errors), -1)
+    steps = [math.ceil(size / most) for size, most in zip(errors.shape, _MAP_SHAPE, strict=True)]
+    for axis, step in enumerate(steps):
+        errors = np.maximum.reduceat(errors, np.arange(0, errors.shape[axis], step), axis)
+    limit = 1 if check.in_steps else tolerance or np.finfo(np.float32).tiny
+    errors = np.minimum(errors, np.finfo(np.float32).max)
+    top = max(float(errors.max()), 2 * limit)
+    edge = limit / top * 1.001
+    scale = [[0, "rgba(140,150,163,0.15)"], [edge, paint.SKY], [edge, paint.RAMP[2]], [1, paint.RAMP[-1]]]
+    heatmap = {
+        "type": "heatmap", "z": [[float(f"{value:.3g}") for value in row] for row in errors.tolist()],
+        "dy": steps[0], "dx": steps[1], "zmin": 0, "zmax": top, "colorscale": scale,
+        "colorbar": {"thickness": 8, "outlinewidth": 0, "exponentformat": "e"}, "hovertemplate": "%{z}<extra></extra>",
+    }  # fmt: skip
+    layout = {
+        "title": {
+            "text": f"Error {'in steps ' * check.in_steps}of the {text_of(check.errors.shape)} output; blue is allowed"
+        },
+        "xaxis": {**_BARE_AXIS, "title": {"text": f"position in {text_of(rest)}"}, "tickformat": ",d"},
+        "yaxis": {**_BARE_AXIS, "autorange": "reversed", "dtick": steps[0] * math.ceil(len(errors) / 8)},
+    }
+    return Chart({"data": [heatmap], "layout": layout}, height=230)
