@@ -97,7 +97,8 @@ def test_an_extreme_input_scale_stays_on_the_npu(op, scale):
 
     assert result.cpu_ops == []
     micro = files.run_micro(result.lowered, {"x": data})
-    assert files.steps(result.lowered, result.lowered.run({"x": data}), micro)[y].max() <= 1
+    (steps,) = files.steps(result.lowered, result.lowered.run({"x": data}), micro).values()
+    assert steps.max() <= 1
 
 
 def test_a_relu6_whose_values_have_vanished_still_loads():

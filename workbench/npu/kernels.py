@@ -117,7 +117,7 @@ def _operand(e: Editor, value: ir.Value, wanted: Quant, gain: float) -> ir.Value
 def _fixed(
     grids: dict[int, tuple[float, int]], e: Editor, node: ir.Node, inputs: list[ir.Value], to: Quant
 ) -> ir.Value:
-    """The kernels' fixed-point arithmetic holds a limited range of input scales. Beyond it, these functions are flat."""
+    """The kernels' fixed-point arithmetic holds a limited range of scales. Beyond it, these functions are flat."""
     scale, is_softmax = _grid(inputs[0]).scale, node.op_type == "SOFTMAX"
     if scale < 2**-24:
         inputs = [requantized(e, inputs[0], Quant.of(2**-20, bits=to.bits))]

@@ -56,12 +56,25 @@ def binary(t: Translator, layer: Layer) -> None:
     if len(perm) > 5:
         raise Refusal(f"its tensors have {len(perm)} axes, and LiteRT takes at most 5")
     result, *others = [t.get(value, perm) for value in values]
-    if op == "DIV" and (divisor := t.known(values[1])) is not None and divisor.real().all():
-        reciprocal = (1 / divisor.real()).reshape((1,) * (len(perm) - divisor.data.ndim) + divisor.data.shape)
-        op, others = "MUL", [t.constant(reciprocal.transpose(perm), "reciprocal")]
     for other in others:
         result = t.add(op, [result, other], np.broadcast_shapes(shape_of(result), shape_of(other)))
     t.define(layer.output, result, perm)
+
+
+def divide(t: Translator, layer: Layer) -> None:
+    """There is no integer division, but one by a number, or by a number for each channel, is a change of scale."""
+    source, constant, shape = layer.node.inputs[0], t.known(layer.node.inputs[1]), shape_of(layer.output)
+    divisor = np.zeros(1) if constant is None else constant.real()
+    axes = [len(shape) - divisor.ndim + axis for axis, size in enumerate(divisor.shape) if size > 1]
+    if len(axes) > 1 or not divisor.all() or shape_of(source) != shape:
+        binary(t, layer)
+        return
+    require_real(source)
+    perm = _with_last(t, source, axes)
+    if axes:
+        t.define(layer.output, _affine(t, t.get(source, perm), 1 / divisor.ravel(), np.zeros(1)), perm)
+    else:
+        t.finish(layer, "MUL", [t.get(source, perm), t.number(1 / divisor.item())], perm)
 
 
 def clip(t: Translator, layer: Layer) -> None:
@@ -165,6 +178,7 @@ TRANSLATIONS = {
     **dict.fromkeys(BINARY, binary),
     **dict.fromkeys(_REDUCTIONS, reduction),
     **dict.fromkeys(("Softmax", "LogSoftmax"), softmax),
+    "Div": divide,
     "Clip": clip,
     "HardSigmoid": hard_sigmoid,
     "BatchNormalization": batch_norm,

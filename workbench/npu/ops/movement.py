@@ -162,9 +162,19 @@ def take(t: Translator, tensor: ir.Value, indices: np.ndarray, axis: int) -> ir.
     if len(runs) > 32:
         gathered = (*shape[:axis], len(indices), *shape[axis + 1 :])
         return t.add("GATHER", [tensor, t.integers(indices, "indices")], gathered, axis=axis)
-    begins = [np.eye(len(shape), dtype=int)[axis] * run[0] for run in runs]
+    begins = [[int(run[0]) * (other == axis) for other in range(len(shape))] for run in runs]
     sizes = [(*shape[:axis], len(run), *shape[axis + 1 :]) for run in runs]
     return t.concat([t.crop(tensor, begin, size) for begin, size in zip(begins, sizes, strict=True)], axis)
+
+
+def repeat(t: Translator, layer: Layer) -> None:
+    """Tile and Expand, as copies joined along each axis."""
+    source, shape = layer.node.inputs[0], shape_of(layer.output)
+    perm = common_layout(t, [source], len(shape))
+    tensor = t.get(source, perm)
+    for axis, size in enumerate(permuted(shape, perm)):
+        tensor = take(t, tensor, np.arange(size) % shape_of(tensor)[axis], axis)
+    t.define(layer.output, tensor, perm)
 
 
 def gather(t: Translator, layer: Layer) -> None:
@@ -209,6 +219,7 @@ def shuffle_blocks(t: Translator, layer: Layer) -> None:
 TRANSLATIONS = {
     **dict.fromkeys((*RESHAPES, "Identity", "Dropout"), reshape),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), shuffle_blocks),
+    **dict.fromkeys(("Expand", "Tile"), repeat),
     "Transpose": transpose,
     "Concat": concat,
     "Split": split,

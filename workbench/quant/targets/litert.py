@@ -16,15 +16,15 @@ TANH_OUTPUT = {8: (1 / 128, 0), 16: (1 / 32768, 0)}
 
 _ACTIVATIONS = ("Relu", "Clip")
 _KEEPS_SCALE = (
-    "AveragePool", "DepthToSpace", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Pad", "ReduceMax", "Reshape",
-    "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze",
+    "AveragePool", "DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Pad", "ReduceMax",
+    "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 )  # fmt: skip
 
 # Whatever has a kernel is quantized wherever it stands: one float op would need a float unit, or leave the NPU.
 OPS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), OpRule(inputs=(0, 1), fuses=_ACTIVATIONS)),
     "Embedding": OpRule(inputs=(), output="never", per_channel=False),
-    "BatchNormalization": OpRule(fuses=_ACTIVATIONS),
+    **dict.fromkeys(("BatchNormalization", "Div"), OpRule(fuses=_ACTIVATIONS)),
     **dict.fromkeys(("Add", "Sub", "Mul"), OpRule(inputs=None, fuses=_ACTIVATIONS)),
     **dict.fromkeys(("Concat", "Min", "Max"), OpRule(inputs=None, scale="equal")),
     **dict.fromkeys(_KEEPS_SCALE, OpRule(scale="shared")),
