@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis import evaluation
+from workbench.analysis import evaluation, sensitivity
 from workbench.analysis.evaluation import Evaluation, Metric
 from workbench.analysis.kernels import Kernel, find_kernels
 from workbench.analysis.layer_error import layer_errors, no_layer_errors
 from workbench.analysis.layer_table import layer_table
-from workbench.bench.memo import Memo
+from workbench.analysis.partial import Study
+from workbench.analysis.sensitivity import Sensitivity
 from workbench.bench.workspace import Workspace
 from workbench.data.dataset import Dataset
 from workbench.errors import AccuracyWarning, DataError, RecipeError
 from workbench.graph.model import Model
 from workbench.passes import prepare
-from workbench.quant import imported, pipeline
+from workbench.passes.costs import by_op, node_costs
+from workbench.quant import imported
 from workbench.quant.place import place
 from workbench.quant.plan import Plan
 from workbench.quant.quantized import Quantized
@@ -26,10 +31,12 @@ from workbench.quant.stats import Stats
 from workbench.quant.target import Target
 from workbench.quant.wishes import resolve
 from workbench.runtime.batching import Run
+from workbench.runtime.memo import Memo
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.analysis.frontier import Search
     from workbench.npu import Compiled
     from workbench.passes.engine import Trace
 
@@ -77,8 +84,9 @@ class Experiment:
 
     @property
     def can_quantize(self) -> bool:
-        """Whether there is something to take scales from: data, training, or the loaded model itself."""
-        return self.samples is not None or self.prepared.imported or bool(self.workspace.pinned)
+        """Whether there is something to take scales from: data, statistics, training, or the loaded model itself."""
+        given = self.samples is not None or self.workspace.stats is not None
+        return given or self.prepared.imported or bool(self.workspace.pinned)
 
     def quantize(self) -> Quantized:
         if self.samples is not None and (complaint := self.memo.get("complaint", self._complaint)):
@@ -91,7 +99,14 @@ class Experiment:
         return self.memo.get("kernels", lambda: find_kernels(self.quantized))
 
     def layers(self) -> pd.DataFrame:
-        return layer_table(self.model, self.quantized.plan if self.can_quantize else self.plan, self.kernels())
+        table = layer_table(self.model, self.quantized.plan if self.can_quantize else self.plan, self.kernels())
+        if self.target.compiles and self.can_quantize:
+            from workbench.npu import legality
+
+            found = self.memo.get("legality", lambda: legality(self.quantized.model, self.target))
+            table["placement"] = [found[name].device if name in found else None for name in table.index]
+            table["placement_reason"] = [found[name].reason if name in found else None for name in table.index]
+        return table
 
     def evaluate(
         self, x: Any = None, labels: Any = None, *, metric: Metric | None = None, live: bool = False
@@ -116,13 +131,51 @@ class Experiment:
             skip = options.pop("skip", ())
             skip = (skip,) if isinstance(skip, str) else skip
             return self._verified_passes(skip=(*self.recipe.skipped_passes, *skip), **options)
-        return self.prepared.memo.get("trace", lambda: self._verified_passes(skip=self.recipe.skipped_passes))
+        key = "trace", self.target.name
+        return self.prepared.memo.get(key, lambda: self._verified_passes(skip=self.recipe.skipped_passes))
+
+    def costs(self) -> dict[str, pd.DataFrame]:
+        """By stage, the count, parameters and MACs of each node."""
+        costs = {"source": self._costs_of(self.source), "rewritten": self._costs_of(self.prepared.rewritten)}
+        return {**costs, "quantized": self._costs_of(self.quantized.model, self.memo)} if self.can_quantize else costs
 
     def ops(self) -> pd.DataFrame:
-        from workbench.graph.frequencies import ops_table
+        return by_op(self.costs())
 
-        stages = {"source": self.source, "rewritten": self.prepared.rewritten}
-        return ops_table({**stages, **({"quantized": self.quantized.model} if self.can_quantize else {})})
+    def sensitivity(self, samples: int | None = None) -> Sensitivity:
+        return deque(self.sensitivities(samples), maxlen=1)[0]
+
+    def sensitivities(self, samples: int | None = None) -> Iterator[Sensitivity]:
+        """The result as it grows; only the finished one if that is known."""
+        if samples is not None and (not isinstance(samples, Integral) or samples < 1):
+            raise DataError(f"samples= takes a whole number of at least 1, not {samples!r}.")
+        study, key = self._study("Sensitivity", samples), self._sensitivity_key(samples)
+        if key not in self.prepared.memo:
+            study = study._replace(recipe=sensitivity.without_skips(self.recipe, self.model))
+            for result in sensitivity.measure(study, self.workspace.crew):
+                yield result
+        yield self.prepared.memo.get(key, lambda: result)
+
+    @property
+    def knows_sensitivity(self) -> bool:
+        return self._sensitivity_key(None) in self.prepared.memo
+
+    def optimize(
+        self, x: Any, labels: Any, *, minimize: str, adopt: Callable[[Recipe, Target], None], **budget: Any
+    ) -> Search:
+        from workbench.analysis.budget import Budget
+        from workbench.analysis.objectives import find_objective
+        from workbench.analysis.search import search
+
+        goal = find_objective(minimize, self.target), Budget(**budget)
+        study = self._study("A search", None)
+        data = Dataset(x, self.source, self.workspace.preprocess, labels)
+        macs = self._costs_of(self.prepared.rewritten).groupby("layer")["macs"].sum().to_dict()
+        result = search(study, *goal, data, self.prepared.batch_size(data), macs, self.workspace.crew, adopt)
+        self.workspace.searches.append(result)
+        if not result.met:
+            warnings.warn(result.summary, AccuracyWarning, stacklevel=3)
+        return result
 
     def compile(self) -> Compiled:
         from workbench.npu import compile_model
@@ -139,8 +192,25 @@ class Experiment:
         if prepared.imported:
             plan, encodings = imported.read_plan(prepared.rewritten, self.model, self.target)
             return Quantized(prepared.rewritten, self.model, plan, encodings, self.runtime)
-        arguments = self.model, self.plan, self.recipe, self.stats, self.samples, self.runtime
-        return pipeline.quantize(*arguments, pinned=self.workspace.pinned, cache=prepared.cache)
+        return prepared.lab.quantize(self.recipe, self.plan)
+
+    def _costs_of(self, model: Model, memo: Memo | None = None) -> pd.DataFrame:
+        feed = {} if self.samples is None else next(self.samples.head(1).batches()).feed
+        shapes = {name: array.shape for name, array in feed.items()}
+        return (memo or self.prepared.memo).get(("costs", model), lambda: node_costs(model, shapes))
+
+    def _study(self, job: str, samples: int | None) -> Study:
+        if self.prepared.imported:
+            raise RecipeError(
+                f"{job} compares with float, but '{self.name}' is already quantized. Load the float model."
+            )
+        self.workspace.require_samples(job)
+        samples = samples or sensitivity.affordable_samples(int(self._costs_of(self.prepared.rewritten)["macs"].sum()))
+        return Study(self.prepared.lab, self.recipe, self.target, self.prepared.batches(samples), Memo())
+
+    def _sensitivity_key(self, samples: int | None) -> tuple[Any, ...]:
+        recipe = sensitivity.without_skips(self.recipe, self.model)
+        return "sensitivity", recipe, self.target, repr(self.target.ops), samples
 
     def _run(self, shipped: bool) -> Run:
         if not shipped:
@@ -152,7 +222,10 @@ class Experiment:
     def _evaluate_kept(self, shipped: bool, metric: Metric | None) -> Evaluation:
         data, reference = self.prepared.reference()
         size = self.prepared.batch_size(data)
-        answers = evaluation.answer([self._run(shipped)], data, size)[0]
+        if shipped:
+            answers = evaluation.answer([self._run(shipped)], data, size)[0]
+        else:
+            answers = self.prepared.lab.runner.answer(self.quantized.model, self.prepared.batches())
         if metric is None and not evaluation.has_class_labels(reference):
             reference, answers = replace(reference, labels=None), replace(answers, labels=None)
         return evaluation.compare(
@@ -180,4 +253,4 @@ class Experiment:
 
     def _verified_passes(self, **options: Any) -> Trace:
         feeds = None if self.samples is None else [batch.feed for batch in self.samples.head(2).batches()]
-        return prepare(self.source, verify=True, feeds=feeds, runtime=self.runtime, **options)
+        return prepare(self.source, target=self.target, verify=True, feeds=feeds, runtime=self.runtime, **options)

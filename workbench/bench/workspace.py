@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.evaluation import Answers, answer
-from workbench.bench.memo import Memo
+from workbench.analysis.incremental import Samples
+from workbench.analysis.lab import Lab
 from workbench.data.dataset import Dataset
 from workbench.errors import DataError
 from workbench.graph.model import Model
@@ -20,7 +21,12 @@ from workbench.quant.hazards import Hazards, find_hazards
 from workbench.quant.plan import SiteKey
 from workbench.quant.stats import Stats
 from workbench.runtime.batching import batch_size
+from workbench.runtime.crew import Crew
+from workbench.runtime.memo import Memo
 from workbench.runtime.session import DEFAULT_RUNTIME, Runtime, Session
+
+if TYPE_CHECKING:
+    from workbench.analysis.frontier import Search
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,8 @@ class Workspace:
         samples: The first samples of `data`, in memory.
         original: What the user passed as the model.
         pinned: Encodings that training has learned.
+        stats: Saved statistics, which take the place of a calibration pass.
+        searches: The results of `optimize`, for views.
     """
 
     source: Model
@@ -42,7 +50,18 @@ class Workspace:
     original: object = None
     preprocess: Any = None
     pinned: Mapping[SiteKey, Encoding] = field(default_factory=dict)
-    memo: Memo = field(default_factory=Memo)
+    stats: Stats | None = None
+    memo: Memo = field(default_factory=Memo, init=False)
+    searches: list[Search] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stats, Stats | None):
+            raise DataError(f"stats= takes a Bench's .stats, or a file that they were saved to, not {self.stats!r}.")
+        self.memo.get("crew", lambda: Crew(self.executor))
+
+    @property
+    def crew(self) -> Crew:
+        return self.memo.get("crew", Crew)
 
     def prepared(self, skipped_passes: tuple[str, ...]) -> Prepared:
         return self.memo.get(frozenset(skipped_passes), lambda: Prepared(self, skipped_passes))
@@ -60,7 +79,6 @@ class Prepared:
         rewritten: The result of the passes.
         imported: Whether it was quantized elsewhere, so that its scales are kept.
         model: `rewritten` without any Q/DQ: the graph that plans and views speak of.
-        cache: For the quantizer's own work.
     """
 
     def __init__(self, workspace: Workspace, skipped_passes: tuple[str, ...]) -> None:
@@ -70,15 +88,38 @@ class Prepared:
         self.model = imported.without_quantizers(self.rewritten) if self.rewritten.is_quantized else self.rewritten
         if self.rewritten.is_quantized and not self.imported:
             self.model = prepare(self.model, skip=skipped_passes).model
-        self.cache: dict[Any, Any] = {}
         self.memo = Memo()
+        if workspace.stats is not None and workspace.stats.fingerprint != self.model.fingerprint:
+            raise DataError(
+                f"These statistics are of another model ({workspace.stats.fingerprint[:12]}), not of "
+                f"'{self.model.name}' ({self.model.fingerprint[:12]}): the weights, the graph or the passes that "
+                "ran differ. Leave stats= out, and pass data= to calibrate again."
+            )
 
     @property
     def stats(self) -> Stats | None:
         data, runtime = self.workspace.data, self.workspace.runtime
-        if data is None or self.imported:
+        if self.imported:
             return None
-        return self.memo.get("stats", lambda: calibrate(self.model, data, runtime))
+        if data is None or self.workspace.stats is not None:
+            return self.workspace.stats
+        return self.memo.get("stats", lambda: calibrate(self.model, data, runtime, self.workspace.crew))
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """The quantizer's own work."""
+        return self.lab.cache
+
+    @property
+    def lab(self) -> Lab:
+        space = self.workspace
+        return Lab(self.model, self.stats, self.hazards, space.samples, space.runtime, space.pinned, self.memo)
+
+    def batches(self, count: int | None = None) -> Samples:
+        """The kept samples, or the first `count` of them, ready to run."""
+        kept = self.workspace.require_samples("Evaluating")
+        count = min(count or kept.count or 0, kept.count or 0)
+        return self.memo.get(("batches", count), lambda: Samples(list(kept.head(count).batches(self.batch_size(kept)))))
 
     @property
     def hazards(self) -> Hazards:

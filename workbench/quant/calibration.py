@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +16,11 @@ from workbench.graph import nodes, tensors
 from workbench.graph.model import Model
 from workbench.quant.stats import Observer, Stats
 from workbench.runtime.batching import batch_size
+from workbench.runtime.crew import Crew
+from workbench.runtime.memo import Memo
 from workbench.runtime.session import DEFAULT_RUNTIME, Runtime, Session
+
+_SHARD_SAMPLES, _SHARD_BATCHES = 32, 4
 
 
 class Probe:
@@ -28,9 +35,10 @@ class Probe:
         computed = [name for name in self._watched if name not in fed]
         self.session = Session(model, runtime, outputs=[*computed, *self._outputs])
 
-    def observe(self, batches: Iterable[Batch]) -> Stats:
+    def observe(self, batches: Iterable[Batch], first: int = 0) -> Stats:
+        """`first` is the position of the first sample in the whole data."""
         observers = {name: Observer(self._axes[name]) for name in self._watched}
-        samples = 0
+        samples = first
         for batch in batches:
             arrays = {**batch.feed, **self.session.run(batch.feed)}
             for name in self._outputs:
@@ -46,13 +54,44 @@ class Probe:
             del arrays
         found = {name: observer.result() for name, observer in observers.items()}
         found |= {name: found[stand_in] for name, stand_in in self._stand_ins.items()}
-        return Stats(self.model.fingerprint, samples, found)
+        return Stats(self.model.fingerprint, samples - first, found)
 
 
-def calibrate(model: Model, data: Dataset, runtime: Runtime = DEFAULT_RUNTIME) -> Stats:
-    probe = Probe(model, runtime)
-    batches = data.batches(batch_size(model, data, probe.session.run))
-    return probe.observe(jobs.progress(batches, "Calibrating", data.count, lambda batch: batch.count))
+class _Calibration(NamedTuple):
+    model: Model
+    runtime: Runtime
+    memo: Memo
+
+    @property
+    def probe(self) -> Probe:
+        return self.memo.get("probe", lambda: Probe(self.model, self.runtime))
+
+    def observe(self, shard: tuple[int, Iterable[Batch]]) -> Stats:
+        return self.probe.observe(shard[1], shard[0])
+
+
+def calibrate(model: Model, data: Dataset, runtime: Runtime = DEFAULT_RUNTIME, crew: Crew | None = None) -> Stats:
+    """The data is cut into the same shards, and merged in the same order, whoever does the work."""
+    job, crew = _Calibration(model, runtime, Memo()), crew or Crew()
+    batches = data.batches(batch_size(model, data, job.probe.session.run))
+    shards = _shards(jobs.progress(batches, "Calibrating", data.count, lambda batch: batch.count))
+    if crew.executor is not None:
+        shards = ((first, list(shard)) for first, shard in shards)
+    return functools.reduce(Stats.merge, crew.map(_Calibration.observe, job, shards))
+
+
+def _shards(batches: Iterator[Batch]) -> Iterator[tuple[int, Iterable[Batch]]]:
+    """Runs of batches, each with the position of its first sample."""
+    first = seen = held = 0
+
+    def start_of(batch: Batch) -> int:
+        nonlocal first, seen, held
+        if held >= _SHARD_BATCHES and seen - first >= _SHARD_SAMPLES:
+            first, held = seen, 0
+        seen, held = seen + batch.count, held + 1
+        return first
+
+    return itertools.groupby(batches, start_of)
 
 
 def _stand_ins(model: Model) -> dict[str, str]:

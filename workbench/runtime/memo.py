@@ -32,3 +32,7 @@ class Memo:
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._results
+
+    def __reduce__(self) -> tuple[type[Memo], tuple[()]]:
+        """A copy in another process starts empty, and keeps what that process computes."""
+        return Memo, ()

@@ -1,0 +1,125 @@
+"""Which layers the output suffers from: each one quantized alone, and each one spared alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from workbench import jobs
+from workbench.analysis.partial import Study
+from workbench.display import Displayable
+from workbench.errors import RecipeError
+from workbench.graph.model import Model
+from workbench.quant.plan import Plan, SiteKey
+from workbench.quant.recipe import Recipe
+from workbench.quant.rules import Rule
+from workbench.runtime.crew import Crew
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FEWEST_SAMPLES, MOST_SAMPLES = 8, 128
+_MACS_PER_FIGURE = 2**32
+
+
+class Effect(NamedTuple):
+    """The output's SQNR in dB in four models. NaN where the layer has no such quantizer."""
+
+    only_weights_db: float
+    only_activations_db: float
+    all_but_weights_db: float
+    all_but_activations_db: float
+
+    @property
+    def sqnr_db(self) -> float:
+        return min(figure for figure in self[:2] if not math.isnan(figure))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sensitivity(Displayable):
+    """How each layer's quantizers affect the model's output. Every figure is that of a model that was run.
+
+    Args:
+        sqnr_db: The output's SQNR with every layer quantized: what the `all_but` columns compare with.
+        samples: How many samples each figure was measured on.
+    """
+
+    sqnr_db: float
+    samples: int
+    _model: Model
+    _effects: Mapping[str, Effect]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """By layer, the worst first: the output's SQNR with `only` its weights or activations quantized, and with
+        `all_but` those. `sqnr_db`, the lower `only` figure, sets the rank.
+        """
+        import pandas as pd
+
+        rows = [(name, self._model.layers[name].op, each.sqnr_db, *each) for name, each in self._effects.items()]
+        table = pd.DataFrame(rows, columns=["layer", "op", "sqnr_db", *Effect._fields])
+        return table.set_index("layer").sort_values("sqnr_db", kind="stable")
+
+    def __repr__(self) -> str:
+        worst = "".join(f", {name!r} {figure:.1f} dB" for name, figure in self.table["sqnr_db"].head(3).items())
+        return (
+            f"<Sensitivity of {len(self._effects)} layers on {self.samples} samples: all {self.sqnr_db:.1f} dB{worst}>"
+        )
+
+
+def affordable_samples(macs: int) -> int:
+    """A large model has many values per sample, so that its noise is known from few, and each costs much."""
+    return max(FEWEST_SAMPLES, min(MOST_SAMPLES, _MACS_PER_FIGURE // max(macs, 1)))
+
+
+def without_skips(recipe: Recipe, model: Model) -> Recipe:
+    """The recipe with every layer turned on, so that the ranking holds still while the user acts on it."""
+    rules = tuple(rule for rule in recipe.expand_cases(model).rules if isinstance(rule, Rule) and rule.quantize)
+    return replace(recipe, rules=rules, starts_quantized=True)
+
+
+def measure(study: Study, crew: Crew) -> Iterator[Sensitivity]:
+    """The result so far, after each layer. The last layers come first, as they take the least time."""
+    plan = study.lab.place(study.recipe, study.target)
+    names = [name for name in reversed(plan.decisions) if any(own_sites(plan, name))]
+    if not names:
+        raise RecipeError(
+            f"Target '{study.target.name}' quantizes no layer of '{study.lab.model.name}', so there is nothing to "
+            "rank. bench.layers() gives each layer's reason."
+        )
+    effects: dict[str, Effect] = {}
+    results = jobs.progress(crew.map(_effect, study, names), "Measuring sensitivity", len(names))
+    for name, (whole, effect) in zip(names, results, strict=True):
+        effects = {name: effect, **effects}
+        yield Sensitivity(whole, study.samples.count, study.lab.model, effects)
+
+
+def own_sites(plan: Plan, name: str) -> tuple[set[SiteKey], set[SiteKey]]:
+    """A layer's weight sites, and its activation sites unless it only hands its input's integers on."""
+    sites = plan.decisions[name].sites
+    weights, activations = [s for s in sites if s.role == "weight"], [s for s in sites if s.role != "weight"]
+    moves = (
+        len(activations) > 1 and len({site.grid for site in sites}) == 1 and _is_written(plan, activations[0].tensor)
+    )
+    return {site.key for site in weights}, set() if moves else {site.key for site in activations}
+
+
+def _is_written(plan: Plan, tensor: str) -> bool:
+    return any(site.role == "output" and site.tensor == tensor for site in plan.all_sites)
+
+
+def _effect(study: Study, name: str) -> tuple[float, Effect]:
+    plan = study.quantized.plan
+    everything = {site.key for site in plan.all_sites}
+    whole = study.memo.get("whole", lambda: study.sqnr_with(everything))
+    weights, activations = own_sites(plan, name)
+    # A tensor stays rounded for as long as its writer, or any layer that shares its scale, quantizes it.
+    own = [site for site in plan.all_sites if site.key in activations]
+    grids, tensors = {site.grid for site in own}, {site.tensor for site in own}
+    around = {site.key for site in plan.all_sites if site.grid in grids or site.tensor in tensors}
+    only = [study.sqnr_with(sites) if sites else math.nan for sites in (weights, activations)]
+    all_but = [study.sqnr_with(everything - sites) if sites else math.nan for sites in (weights, around)]
+    return whole, Effect(*only, *all_but)
