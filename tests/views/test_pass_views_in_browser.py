@@ -81,7 +81,7 @@ def test_the_views_answer_in_jupyterlab(lab):
     page.get_by_label("centre on").select_option("top.conv")
     expect(node(shown(page, "pass"), "top.bn")).to_be_in_viewport()
 
-    page.get_by_role("tab", name="Ops").click()
+    page.get_by_role("tab", name="Ops", exact=True).click()
     click_first_bar(page)
     lab.expect("bench.selection", CONVS)
 

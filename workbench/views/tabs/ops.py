@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.graph import nodes
-from workbench.passes.costs import by_op, node_costs
+from workbench.passes.costs import by_op
 from workbench.views.kit import Chart, Columns, Content, Switch, Text, View, layer_graph, paint, plain, tab, words
 
 _MEASURES = {"count": "count", "MACs": "macs", "parameters": "parameters"}
@@ -18,7 +18,7 @@ _ROW_HEIGHT = 42
 
 @tab("Ops", order=40)
 def ops(view: View) -> Content:
-    costs = view.experiment.memo.get("node costs", lambda: _costs(view.experiment))
+    costs = view.experiment.costs()
     table, owners = by_op(costs), _owners(view.experiment)
     layers = {
         stage: {
@@ -28,13 +28,6 @@ def ops(view: View) -> Content:
     }
     charts = {label: partial(_bars, table, layers, label) for label in _MEASURES}
     return Columns(Switch("ops by", charts), layer_graph(view, height=520))
-
-
-def _costs(experiment: Any) -> dict[str, pd.DataFrame]:
-    feed = {} if experiment.samples is None else next(iter(experiment.samples.head(1).batches())).feed
-    stages = {"source": experiment.source, "rewritten": experiment.prepared.rewritten}
-    stages |= {"quantized": experiment.quantized.model} if experiment.can_quantize else {}
-    return {stage: node_costs(model, {k: array.shape for k, array in feed.items()}) for stage, model in stages.items()}
 
 
 def _owners(experiment: Any) -> dict[str, str]:
