@@ -13,7 +13,7 @@ from workbench.frontends.from_onnx import InputShapes
 from workbench.graph.model import Model
 
 Dims = tuple[int | str | None, ...]
-BATCH = "batch"
+BATCH, SEQUENCE = "batch", "sequence"
 _STAND_IN = 32
 """The length of a free axis when there is no data: it survives five halvings."""
 
@@ -29,15 +29,20 @@ class InputSpec:
 
     def array(self, batch: int) -> np.ndarray:
         """A value for this input, with `batch` samples unless its first axis is fixed."""
-        fits = self.sample is not None and self.sample.ndim == len(self.dims)
-        known = self.sample.shape if fits and self.sample is not None else (_STAND_IN,) * len(self.dims)
-        free = (batch, *known[1:])
+        sample = self.sample
+        if sample is not None and sample.ndim != len(self.dims):
+            sample = sample[None] if sample.ndim + 1 == len(self.dims) else None
+        free = (batch, *((_STAND_IN,) * len(self.dims) if sample is None else sample.shape)[1:])
         shape = [dim if isinstance(dim, int) else size for dim, size in zip(self.dims, free, strict=False)]
-        if self.sample is not None and fits and tuple(shape[1:]) == self.sample.shape[1:]:
-            return np.resize(self.sample, shape).astype(self.dtype)
+        if sample is not None and tuple(shape[1:]) == sample.shape[1:] and np.isfinite(sample).all():
+            return np.resize(sample, shape).astype(self.dtype)
         if self.dtype.kind == "f":
             return np.random.default_rng(0).uniform(0, 1, shape).astype(self.dtype)
-        return np.ones(shape, self.dtype)  # a valid index, and a mask that hides nothing
+        # Valid as indices and as a mask. The zero at the end makes padding matter.
+        made_up = np.ones(shape, self.dtype)
+        if len(shape) > 1 and shape[-1] > 1:
+            made_up[..., -1] = 0
+        return made_up
 
 
 def arrays_by_name(example: Any, names: Sequence[str], required: int) -> dict[str, np.ndarray]:
@@ -82,9 +87,12 @@ def shapes_by_name(shapes: InputShapes | None, names: Sequence[str]) -> dict[str
 
 
 def describe_inputs(
-    what: str, names: Sequence[str], required: int, shapes: InputShapes | None, example: object
+    what: str, names: Sequence[str], required: int, shapes: InputShapes | None, example: object, single: bool = False
 ) -> list[InputSpec]:
-    """The inputs of a model that does not declare them, from the user's shapes and data. The batch is left free."""
+    """The inputs of a model that does not declare them, from the user's shapes and data. The batch is left free.
+
+    With `single`, `example` is one sample with no batch axis.
+    """
     arrays, given = arrays_by_name(example, names, required), shapes_by_name(shapes, names)
     if missing := [
         name for name in names[: max(required, 1)] if name not in arrays | given and (required or not arrays)
@@ -95,8 +103,13 @@ def describe_inputs(
         )
     specs = []
     for name in (name for name in names if name in arrays or name in given):
-        sample = arrays.get(name)
-        dims = given[name] if sample is None or name in given else (BATCH, *sample.shape[1:])[: sample.ndim]
+        sample = arrays[name][None] if single and name in arrays else arrays.get(name)
+        if sample is None or name in given:
+            dims = given[name]
+        elif sample.ndim == 2 and sample.dtype.kind != "f":  # token ids and their masks, whose length varies
+            dims = (BATCH, SEQUENCE)
+        else:
+            dims = (BATCH, *sample.shape[1:])[: sample.ndim]
         dtype = np.dtype(np.float32) if sample is None or sample.dtype.kind == "f" else sample.dtype
         specs.append(InputSpec(name, dims, dtype, sample))
     return specs

@@ -46,7 +46,7 @@ def identify(path: Path) -> Format:
         raise ModelError(
             f"{path} is a pickled checkpoint, and unpickling can run any code, so it is not opened. If you trust it, "
             "load it yourself and pass the module: model.load_state_dict(torch.load(path)), or "
-            "model = torch.load(path, weights_only=False); then wb.load(model, data). Or save it with torch.export.save."
+            "model = torch.load(path, weights_only=False); then wb.load(model, data). Or use torch.export.save."
         )
     if suffix == ".safetensors":
         raise ModelError(f"{path} holds weights but no model. Build the model, load the weights, and pass the model.")

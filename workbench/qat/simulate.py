@@ -120,7 +120,7 @@ class Simulator:
         return error if factor is None else self._unfolded(error, factor, self.ops.zeros_like(error))
 
     def settled(self, weights: Weights, kernel: Any, factor: Any, quantizer: Callable[[Any], Any]) -> Any:
-        """`kernel`, with each weight that lies on a rounding boundary moved just off it, to the side that training used.
+        """`kernel`, with each weight on a rounding boundary moved just off it, to the side that training used.
 
         Training leaves weights there, and the export folds them with other round-off.
         """

@@ -168,8 +168,8 @@ class _Wirer:
         found = dict(self._nodes[name] for name in (layer.name, *layer.aliases) if name in self._nodes)
         return [found[place] for place in sorted(found)]
 
-    def _calls_of(self, layer: Layer) -> list[str]:
-        made_by = (node.metadata_props.get(CALL) for node in self._members(layer))
+    def _calls_of(self, members: list[ir.Node]) -> list[str]:
+        made_by = (node.metadata_props.get(CALL) for node in members)
         return [address for address in dict.fromkeys(made_by) if address is not None and address in self.calls]
 
     def _wire(self, address: str) -> Wire:
@@ -192,8 +192,8 @@ class _Wirer:
         return not value.is_graph_output() and all(same in [(s.role, s.tensor, s.grid) for s in each] for each in sites)
 
     def _place_input(self, layer: Layer, site: Site, number: int) -> bool:
-        placed = False
-        for address in self._calls_of(layer):
+        placed, members = False, self._members(layer)
+        for address in self._calls_of([node for node in members if _is_entry(node, members)]):
             taken = self.wiring.wires[address].inputs if address in self.wiring.wires else {}
             found = [at for at in self._matches(self.calls[address].operands, site) if at not in taken]
             if found:
@@ -203,7 +203,7 @@ class _Wirer:
 
     def _place_output(self, site: Site, number: int) -> bool:
         writer = self.model.producer(self.model.values[site.tensor])
-        for address in reversed(self._calls_of(writer) if writer else ()):
+        for address in reversed(self._calls_of(self._members(writer)) if writer else ()):
             if found := self._matches(self.calls[address].results, site):
                 at = site.index if site.index in found else found[0]
                 return self._wire(address).outputs.setdefault(at, number) == number
@@ -270,12 +270,17 @@ class _Wirer:
         operands = call.norm or [at for at in (0, 1) if at in call.stored][:1]
         if not operands or not call.stored.issuperset(at for at in operands if at is not None):
             raise ModelError(
-                f"Can't train {site.layer!r} as it is exported: {node.name!r} is folded into its weights, but the model "
-                "computes that op's constants as it runs. Keep the op apart, with "
+                f"Can't train {site.layer!r} as it is exported: {node.name!r} is folded into its weights, but "
+                "the model computes that op's constants as it runs. Keep the op apart, with "
                 "recipe.without_pass('fold_batch_norm', 'fold_scale_and_shift')."
             )
         epsilon = nodes.attribute(node, "epsilon", 1e-5)
         return Fold(node.op_type, address, list(operands), nodes.is_constant(node.inputs[0]), epsilon)
+
+
+def _is_entry(node: ir.Node, members: list[ir.Node]) -> bool:
+    """Whether the node reads an activation from outside its layer."""
+    return any(value and not nodes.is_constant(value) and value.producer() not in members for value in node.inputs)
 
 
 def _summary(array: np.ndarray) -> np.ndarray:
@@ -294,6 +299,6 @@ def _close(found: Any, wanted: np.ndarray) -> bool:
 def _unplaceable(site: Site, why: str) -> ModelError:
     return ModelError(
         f"Can't put a quantizer on the {site.role} of {site.layer!r}: in the framework's model {why}, so training "
-        "would differ from the export. The tensor may lie inside one op or custom layer, or the model has changed since "
-        f"wb.load. Leave the layer in float with recipe.skip({site.layer!r}), or load the model again."
+        "would differ from the export. The tensor may lie inside one op or custom layer, or the model has changed "
+        f"since wb.load. Leave it in float with recipe.skip({site.layer!r}), or load the model again."
     )

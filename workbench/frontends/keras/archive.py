@@ -74,8 +74,8 @@ def _reading(path: Path) -> Iterator[None]:
         while error.__context__ is not None and "could not be deserialized" in str(error):
             error = error.__context__  # type: ignore[assignment]
         raise ModelError(
-            f"Keras 3 can't read {path}: {str(error).partition('Full object config')[0].strip()[:300]} If it has custom "
-            "layers, load it yourself: wb.load(keras.saving.load_model(path, custom_objects={...}), ...)."
+            f"Keras 3 can't read {path}: {str(error).partition('Full object config')[0].strip()[:300]} If it has "
+            "custom layers, load it yourself: wb.load(keras.saving.load_model(path, custom_objects={...}), ...)."
         ) from error
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,14 @@ import numpy as np
 from keras import tree
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from workbench.errors import ModelError
+from workbench.errors import DataError, ModelError
 from workbench.frontends import from_onnx, origin
 from workbench.frontends.example import BATCH, InputSpec, arrays_by_name, describe_inputs, shapes_by_name
 from workbench.frontends.from_onnx import InputShapes
 from workbench.frontends.keras.emit import emit
 from workbench.frontends.keras.flatten import flatten, functional
 from workbench.frontends.keras.steps import Program, Slot
+from workbench.frontends.keras.tracing import converting
 from workbench.graph import nodes
 from workbench.graph.model import Model
 
@@ -43,21 +45,24 @@ def load_keras(model: Any, input_shapes: InputShapes | None, example: object) ->
 
 
 def convert_model(model: keras.Layer, signature: Signature) -> Model:
-    program = signature.program(model)
+    feed = {spec.name: spec.array(2) for spec in signature.specs}
+    tensors = [keras.ops.convert_to_tensor(array) for array in feed.values()]
+    try:
+        expected = model(signature.pack(tensors))
+    except Exception as error:  # the user's own code
+        shapes = ", ".join(f"{name}: {list(array.shape)}" for name, array in feed.items())
+        raise ModelError(
+            f"'{model.name}' fails on inputs of shape {shapes}. Pass data or input_shapes that it takes. {error}"
+        ) from error
+    with converting(f"'{model.name}'"):
+        program = signature.program(model)
+    if any(layer.compute_dtype in ("float16", "bfloat16") for layer in model._flatten_layers()):
+        # The graph computes in float32, so the model's own rounding would look like a fault.
+        expected = program.run(tensors, lambda _, step, operands: step(operands, False))
     onnx_model = emit(program, signature.specs, _output_names(model, program))
     RemoveUnusedNodesPass()(onnx_model)
     result = from_onnx.adopt(onnx_model, model.name)
     _alias_nested_layers(result, program)
-    feed = {spec.name: spec.array(2) for spec in signature.specs}
-    tensors = [keras.ops.convert_to_tensor(array) for array in feed.values()]
-    try:
-        if all(layer.compute_dtype not in ("float16", "bfloat16") for layer in model._flatten_layers()):
-            expected = model(signature.pack(tensors))
-        else:  # the graph computes in float32, so the model's own rounding would look like a fault
-            expected = program.run(tensors, lambda _, step, operands: step(operands, False))
-    except Exception as error:  # the user's own code
-        shapes = ", ".join(f"{name}: {list(array.shape)}" for name, array in feed.items())
-        raise ModelError(f"'{model.name}' fails on inputs of shape {shapes}. Pass input_shapes. {error}") from error
     origin.check_outputs(result, feed, [keras.ops.convert_to_numpy(each) for each in tree.flatten(expected)], "Keras")
     return result
 
@@ -89,7 +94,7 @@ def signature_of(model: keras.Layer, input_shapes: InputShapes | None, example: 
             raise ModelError(f"The input {name!r} of '{model.name}' is text. Pass the part that takes numbers.")
         dims = (dims[0] or BATCH, *dims[1:])
         specs.append(InputSpec(name, dims, np.dtype(Slot.like(tensor).dtype)))
-    if any(None in spec.dims for spec in specs):
+    with contextlib.suppress(DataError):  # whoever reads all the data says more clearly what is wrong with it
         arrays = arrays_by_name(example, input_names, len(specs))
         specs = [replace(spec, sample=arrays.get(spec.name)) for spec in specs]
     return Signature(specs, tree.pack_sequence_as(structure, range(len(specs))))
@@ -109,9 +114,10 @@ def _undeclared(model: keras.Layer, input_shapes: InputShapes | None, example: o
         input_names, structure, shapes = ["input"], 0, [built_for]
     if input_shapes is None and example is None and built_for:
         input_shapes = {name: (BATCH, *shape[1:]) for name, shape in zip(input_names, shapes, strict=True)}
-    return Signature(
-        describe_inputs(f"'{model.name}'", input_names, len(input_names), input_shapes, example), structure
-    )
+    first = arrays_by_name(example, input_names, len(input_names)).get(input_names[0])
+    single = bool(built_for) and first is not None and first.ndim < len(shapes[0])
+    specs = describe_inputs(f"'{model.name}'", input_names, len(input_names), input_shapes, example, single)
+    return Signature(specs, structure)
 
 
 def _output_names(model: keras.Layer, program: Program) -> list[str]:

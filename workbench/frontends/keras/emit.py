@@ -136,7 +136,7 @@ class _Writer:
         graph.remove(members)
         for node in members:
             self._append(node)
-        if isinstance(step.layer, keras.Layer) and not step.layer._layers:
+        if isinstance(step.layer, keras.Layer) and not any(nodes.SOURCE_CLASS in n.metadata_props for n in members):
             weighted = [node for node in members if kind_of(node) in WEIGHTED_KINDS]
             for node in weighted or [node for node in members if node.op_type != "Transpose"][-1:]:
                 node.metadata_props[nodes.SOURCE_CLASS] = type(step.layer).__name__

@@ -9,18 +9,20 @@ from typing import Any
 
 import keras
 from keras import tree
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from workbench.frontends.keras.lowering import Lowering, lower
+from workbench.frontends.keras.layers import lower
+from workbench.frontends.keras.lowering import Lowering
 from workbench.frontends.keras.steps import Program, Slot, Step
 from workbench.graph.nodes import NameBook
 
 
 def flatten(model: keras.Layer, inputs: Any) -> Program:
     """The steps of `model(inputs)`, where `inputs` is a structure of slots."""
-    steps: list[Step] = []
+    flattener = _Flattener()
     with _graph_untouched(model):
-        outputs = _call(steps, "", model, (inputs,), {})
-    return Program(tuple(tree.flatten(inputs)), tuple(steps), outputs)
+        outputs = flattener.call("", model, (inputs,), {})
+    return Program(tuple(tree.flatten(inputs)), tuple(flattener.steps), outputs, flattener.masks)
 
 
 def functional(model: Any) -> keras.Function | None:
@@ -30,50 +32,101 @@ def functional(model: Any) -> keras.Function | None:
     return graph if is_plain and isinstance(graph, keras.Function) else None
 
 
-def _call(steps: list[Step], path: str, operation: Any, args: tuple, kwargs: dict[str, Any], result: Any = None) -> Any:
-    """Append the steps of one call, and return its outputs. `result` is Keras's symbolic result, if it is known."""
-    slots = [leaf for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, Slot)]
-    if (graph := functional(operation)) is not None:
-        return _open(steps, path, graph, tree.flatten(args[0] if args else kwargs["inputs"]))
-    if (graph := _symbolic(operation, args, kwargs)) is not None:
-        return _open(steps, path, graph, slots)
-    if result is None:
-        symbolic_args, symbolic_kwargs = _with((args, kwargs), map(_symbol, slots))
-        result = operation.compute_output_spec(*symbolic_args, **symbolic_kwargs)
-    outputs = tree.map_structure(lambda each: None if each is None else Slot.like(each), result)
-    if isinstance(outputs, Slot):
+class _Flattener:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.masks: dict[Slot, Slot] = {}
+        """Keras hangs a mask on its tensor. Here it is a slot like any other, or the export would lose it."""
+
+    def call(self, path: str, operation: Any, args: tuple, kwargs: dict[str, Any], result: Any = None) -> Any:
+        """Append the steps of one call, and return its outputs. `result` is Keras's symbolic result, if known."""
+        slots, first = _slots((args, kwargs)), args[0] if args else next(iter(kwargs.values()), None)
+        if (graph := functional(operation)) is not None:
+            return self._open(path, graph, tree.flatten(first))
+        masked = [slot for slot in dict.fromkeys(slots) if slot in self.masks]
+        reads_masks = bool(masked) and _takes_masks(operation)
+        if not reads_masks and (graph := _symbolic(operation, args, kwargs)) is not None:
+            outputs = self._open(path, graph, slots)
+            if masked and operation.supports_masking and not self.masks.keys() >= set(_slots(outputs)):
+                self._pass_masks_on(path, operation, first, _slots(outputs))
+            return outputs
+        if result is None:
+            symbolic_args, symbolic_kwargs = _with((args, kwargs), map(_symbol, slots))
+            result = operation.compute_output_spec(*symbolic_args, **symbolic_kwargs)
+        outputs = tree.map_structure(lambda each: None if each is None else Slot.like(each), result)
         lowering = Lowering(path, operation, outputs)
-        if (output := lower(lowering, args, kwargs)) is not None:
-            steps += lowering.steps
-            return output
+        if isinstance(outputs, Slot) and not reads_masks and (output := lower(lowering, args, kwargs)) is not None:
+            self.steps += lowering.steps
+            outputs = output
+        else:
+            self._leave_to_tracing(path, operation, (args, kwargs), masked if reads_masks else [], outputs)
+        makes_mask = any(get_keras_mask(each) is not None for each in tree.flatten(result))
+        if getattr(operation, "supports_masking", False) and (masked or makes_mask):
+            self._pass_masks_on(path, operation, first, _slots(outputs))
+        return outputs
 
-    def run(*tensors: Any, training: bool | None) -> Any:
-        real_args, real_kwargs = _with((args, kwargs), iter(tensors))
-        if training is not None and getattr(operation, "_call_has_training_arg", False):
-            real_kwargs = {**real_kwargs, "training": training}
-        return operation(*real_args, **real_kwargs)
+    def _open(self, path: str, graph: keras.Function, inputs: Sequence[Slot]) -> Any:
+        slots = {id(tensor): slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
+        # Keras numbers bare ops per process (`add_7`), so their names are made here, to be the same in every run.
+        book = NameBook(operation.name for operation in graph.operations if isinstance(operation, keras.Layer))
+        for depth in sorted(graph._nodes_by_depth, reverse=True):
+            for node in graph._nodes_by_depth[depth]:
+                if node.is_input or not node.operation:
+                    continue
+                operation = node.operation
+                name = operation.name if isinstance(operation, keras.Layer) else book.claim(type(operation).__name__)
+                args, kwargs = node.arguments.fill_in(slots)
+                result = node.outputs[0] if len(node.outputs) == 1 else node.outputs
+                outputs = self.call(f"{path}.{name}" if path else name, operation, tuple(args), dict(kwargs), result)
+                slots.update(zip(map(id, node.outputs), _slots(outputs), strict=True))
+        return tree.pack_sequence_as(graph._outputs_struct, [slots[id(tensor)] for tensor in graph.outputs])
 
-    flat = tuple(slot for slot in tree.flatten(outputs) if slot is not None)
-    steps.append(Step(None, path, run, tuple(slots), flat, trains=True, layer=operation))
-    return outputs
+    def _leave_to_tracing(self, path: str, operation: Any, arguments: Any, masked: list[Slot], outputs: Any) -> None:
+        slots = _slots(arguments)
+
+        def run(*tensors: Any, training: bool | None) -> Any:
+            masks = dict(zip(masked, tensors[len(slots) :], strict=True))
+            for slot, tensor in zip(slots, tensors, strict=False):
+                set_keras_mask(tensor, masks.get(slot))
+            args, kwargs = _with(arguments, iter(tensors))
+            if training is not None and getattr(operation, "_call_has_training_arg", False):
+                kwargs = {**kwargs, "training": training}
+            return operation(*args, **kwargs)
+
+        inputs = (*slots, *(self.masks[slot] for slot in masked))
+        self.steps.append(Step(None, path, run, inputs, tuple(_slots(outputs)), trains=True, layer=operation))
+
+    def _pass_masks_on(self, path: str, layer: keras.Layer, first: Any, outputs: list[Slot]) -> None:
+        slots = _slots(first)
+        given = [self.masks[slot] for slot in slots if slot in self.masks]
+        if type(layer).compute_mask is keras.Layer.compute_mask:
+            self.masks.update(zip(outputs, given, strict=False))
+            return
+
+        def run(*tensors: Any) -> list[Any]:
+            masks = iter(tensors[len(slots) :])
+            previous = _with(first, (next(masks) if slot in self.masks else None for slot in slots))
+            return tree.flatten(layer.compute_mask(_with(first, iter(tensors)), previous))
+
+        trial = run(*(keras.ops.ones([size or 2 for size in slot.shape], slot.dtype) for slot in (*slots, *given)))
+        made = {
+            output: Slot(output.shape[: len(mask.shape)], "bool")
+            for output, mask in zip(outputs, trial, strict=False)
+            if mask is not None
+        }
+        if made:
+            self.steps.append(Step(None, path, run, (*slots, *given), tuple(made.values())))
+            self.masks.update(made)
 
 
-def _open(steps: list[Step], path: str, graph: keras.Function, inputs: Sequence[Slot]) -> Any:
-    slots = {id(tensor): slot for tensor, slot in zip(graph.inputs, inputs, strict=True)}
-    # Keras numbers bare ops per process (`add_7`), so their names are made here, to be the same in every run.
-    book = NameBook(operation.name for operation in graph.operations if isinstance(operation, keras.Layer))
-    for depth in sorted(graph._nodes_by_depth, reverse=True):
-        for node in graph._nodes_by_depth[depth]:
-            if node.is_input or not node.operation:
-                continue
-            operation = node.operation
-            name = operation.name if isinstance(operation, keras.Layer) else book.claim(type(operation).__name__)
-            args, kwargs = node.arguments.fill_in(slots)
-            result = node.outputs[0] if len(node.outputs) == 1 else node.outputs
-            outputs = _call(steps, f"{path}.{name}" if path else name, operation, tuple(args), dict(kwargs), result)
-            flat = [slot for slot in tree.flatten(outputs) if slot is not None]
-            slots.update(zip(map(id, node.outputs), flat, strict=True))
-    return tree.pack_sequence_as(graph._outputs_struct, [slots[id(tensor)] for tensor in graph.outputs])
+def _slots(structure: Any) -> list[Slot]:
+    return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Slot)]
+
+
+def _takes_masks(operation: Any) -> bool:
+    """Whether a mask changes the layer's result. It changes only the statistics that a batch norm gathers."""
+    is_candidate = isinstance(operation, keras.Layer) and not isinstance(operation, keras.layers.BatchNormalization)
+    return is_candidate and any(name.endswith("mask") for name in inspect.signature(operation.call).parameters)
 
 
 def _symbolic(layer: Any, args: tuple, kwargs: dict[str, Any]) -> keras.Function | None:
@@ -84,7 +137,7 @@ def _symbolic(layer: Any, args: tuple, kwargs: dict[str, Any]) -> keras.Function
         if not layer._layers:
             return None  # it does something of its own in training, which a graph would lose
         kwargs = {**kwargs, "training": None}
-    inputs = [_symbol(leaf) for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, Slot)]
+    inputs = [_symbol(slot) for slot in _slots((args, kwargs))]
     symbolic_args, symbolic_kwargs = _with((args, kwargs), iter(inputs))
     try:
         graph = keras.Function(inputs, layer.call(*symbolic_args, **symbolic_kwargs))

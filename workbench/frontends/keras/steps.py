@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common.masking import set_keras_mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +61,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    """`outputs` has the structure of the model's outputs."""
+    """`outputs` has the structure of the model's outputs. `masks` has the Keras mask of each slot that has one."""
 
     inputs: tuple[Slot, ...]
     steps: tuple[Step, ...]
     outputs: Any
+    masks: Mapping[Slot, Slot]
 
     def run(self, inputs: Sequence[Any], call: Callable[[int, Step, list[Any]], list[Any]]) -> Any:
         """Run the steps through `call(index, step, operands)`."""
@@ -72,6 +74,8 @@ class Program:
         for index, step in enumerate(self.steps):
             operands = [tensors[each] if isinstance(each, Slot) else _tensor(each) for each in step.inputs]
             tensors.update(zip(step.outputs, call(index, step, operands), strict=True))
+        for output in self.masks.keys() & keras.tree.flatten(self.outputs):  # losses and metrics read it
+            set_keras_mask(tensors[output], tensors[self.masks[output]])
         return keras.tree.map_structure(tensors.get, self.outputs)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
+import itertools
 import logging
 import re
 import warnings
@@ -19,8 +19,8 @@ from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.export.passes import move_to_device_pass
 from torch.fx import traceback
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 from torch.utils import _pytree as pytree
 
 from workbench.errors import ModelError, WorkbenchError
@@ -34,6 +34,8 @@ from workbench.graph.model import Model
 
 OPSET = 20
 """The first with Gelu."""
+_NO_LAYER = re.compile(r"_empty_nn_module_stack|\bparametrizations\.|workbench\.qat\.torch\.quantizer")
+"""Modules, by path or class, whose ops belong to the module around them."""
 _PLUMBING = (
     "Cast", "CastLike", "Concat", "Constant", "Expand", "Identity", "Pad", "Reshape", "Shape", "Slice", "Squeeze",
     "Transpose", "Unsqueeze",
@@ -48,29 +50,21 @@ def load_module(module: nn.Module, input_shapes: InputShapes | None, example: ob
             "torch.onnx.export(module, inputs, path, dynamo=False) and load that file."
         )
     module = unwrapped(module)
-    return export_module(module, describe_inputs(what, *_parameters(module), input_shapes, example))
+    inputs = what, *_parameters(module), input_shapes, example
+    return export_module(module, describe_inputs(*inputs), describe_inputs(*inputs, single=True))
 
 
-def export_module(module: nn.Module, specs: Sequence[InputSpec]) -> Model:
-    what = type(module).__name__
-    own = float_copy(module)
-    feed = {spec.name: spec.array(2) for spec in specs}
-    try:
-        expected = _run(own, feed)
-    except ModelError as error:
-        # The model may have a batch of one built in.
-        feed = {spec.name: spec.array(1) for spec in specs}
-        try:
-            expected = _run(own, feed)
-        except ModelError:
-            raise error from error.__cause__
+def export_module(module: nn.Module, *readings: Sequence[InputSpec]) -> Model:
+    """Export with the first of the `readings` of the user's data that the module accepts."""
+    what, own = type(module).__name__, float_copy(module)
+    specs, feed, expected = _first_that_runs(own, readings)
     _Labeller().attach(own)
     args, kwargs = arguments(own, feed)
     free = torch.export.ShapesCollection()
     for spec, tensor in zip(specs, (*args, *kwargs.values()), strict=True):
         free[tensor] = {axis: Dim.AUTO for axis, dim in enumerate(spec.dims) if not isinstance(dim, int)}
     with _exporting(what):
-        program = torch.export.export(own, args, kwargs, dynamic_shapes=free, strict=False)
+        program = set_onnx_exporting_flag(torch.export.export)(own, args, kwargs, dynamic_shapes=free, strict=False)
     model = _convert(program, what, _output_names(expected))
     for spec, value in zip(specs, model.graph.inputs, strict=True):
         value.name = spec.name
@@ -82,10 +76,10 @@ def export_module(module: nn.Module, specs: Sequence[InputSpec]) -> Model:
 
 
 def load_program(program: ExportedProgram, input_shapes: InputShapes | None) -> Model:
-    with _exporting("The exported program"):
-        own = move_to_device_pass(_labelled_copy(program), "cpu")
-    structure = pytree.tree_unflatten([torch.empty(0)] * own.call_spec.out_spec.num_leaves, own.call_spec.out_spec)
-    model = _convert(own, "The exported program", _output_names(structure))
+    layout = program.call_spec.out_spec
+    structure = pytree.tree_unflatten([torch.empty(0)] * layout.num_leaves, layout)
+    with _labelled(program):
+        model = _convert(program, "The exported program", _output_names(structure))
     _name_axes(model, {})
     return from_onnx.adopt(model, "model", input_shapes)
 
@@ -118,8 +112,10 @@ def float_copy(module: nn.Module) -> nn.Module:
 def arguments(model: nn.Module, feed: Mapping[str, np.ndarray]) -> tuple[tuple, dict[str, Any]]:
     """`feed` as the arguments of `forward`: by position as far as possible, and then by name."""
     tensors = {name: torch.tensor(array) for name, array in feed.items()}
-    args = []
-    for name in _parameters(model)[0]:
+    parameters, args = _parameters(model)[0], []
+    if isinstance(model, torch.fx.GraphModule) and len(parameters) == len(tensors):  # it renames `input`
+        return tuple(tensors.values()), {}
+    for name in parameters:
         if name not in tensors:
             break
         args.append(tensors.pop(name))
@@ -135,6 +131,19 @@ def _parameters(module: nn.Module) -> tuple[list[str], int]:
     return [each.name for each in named], sum(each.default is each.empty for each in named)
 
 
+def _first_that_runs(
+    model: nn.Module, readings: Sequence[Sequence[InputSpec]]
+) -> tuple[Sequence[InputSpec], dict[str, np.ndarray], Any]:
+    failures = []
+    for batch, specs in itertools.product((2, 1), readings):  # the model may have a batch of one built in
+        feed = {spec.name: spec.array(batch) for spec in specs}
+        try:
+            return specs, feed, _run(model, feed)
+        except ModelError as error:
+            failures.append(error)
+    raise failures[0]
+
+
 def _run(model: nn.Module, feed: Mapping[str, np.ndarray]) -> Any:
     args, kwargs = arguments(model, feed)
     try:
@@ -142,8 +151,12 @@ def _run(model: nn.Module, feed: Mapping[str, np.ndarray]) -> Any:
             return model(*args, **kwargs)
     except Exception as error:  # the user's own code
         shapes = ", ".join(f"{name}: {array.dtype} {list(array.shape)}" for name, array in feed.items())
-        last = any(array.ndim == 4 and array.shape[3] in (1, 3) for array in feed.values())
-        hint = " The data looks channels-last: pass data.transpose(0, 3, 1, 2)." if last else ""
+        last = any(array.ndim in (3, 4) and array.shape[-1] in (1, 3) for array in feed.values())
+        hint = (
+            " The data looks channels-last: pass data.transpose(0, 3, 1, 2), or (2, 0, 1) for one image."
+            if last
+            else ""
+        )
         raise ModelError(
             f"{type(model).__name__} fails on inputs like the data ({shapes}): {_gist(error)}{hint}"
         ) from error
@@ -155,23 +168,25 @@ class _Labeller(Interceptor):
             return function(*args, **kwargs)
 
 
-def _labelled_copy(program: ExportedProgram) -> ExportedProgram:
-    """A copy whose nodes have the addresses that they get when `program.module()` runs."""
-    shared = {id(tensor): tensor for tensor in (*program.state_dict.values(), *program.constants.values())}
-    own = copy.deepcopy(program, shared)
+@contextlib.contextmanager
+def _labelled(program: ExportedProgram) -> Iterator[None]:
+    """In this block, the nodes have the addresses that they get when `program.module()` runs."""
+    before = {node: node.meta for node in program.graph.nodes if node.op == "call_function"}
     counts: Counter[str] = Counter()
-    for node in own.graph.nodes:
-        if node.op != "call_function":
-            continue
-        name = function_name(node.target)
-        if _is_training(node):
-            raise ModelError(
-                f"The program was exported in training mode: its {name.split('.')[0]} still trains. "
-                "Call model.eval() before torch.export.export."
-            )
-        node.meta["custom"] = {origin.CALL: str(Address("", 0, name, counts[name]))}
-        counts[name] += 1
-    return own
+    try:
+        for node in before:
+            name = function_name(node.target)
+            if _is_training(node):
+                raise ModelError(
+                    f"The program was exported in training mode: its {name.split('.')[0]} still trains. "
+                    "Call model.eval() before torch.export.export."
+                )
+            node.meta = {**node.meta, "custom": {origin.CALL: str(Address("", 0, name, counts[name]))}}
+            counts[name] += 1
+        yield
+    finally:
+        for node, meta in before.items():
+            node.meta = meta
 
 
 def _is_training(node: torch.fx.Node) -> bool:
@@ -236,10 +251,11 @@ def _label(model: ir.Model, fx_nodes: Mapping[str, torch.fx.Node]) -> None:
     for node in model.graph.all_nodes():
         found = re.match(r"%(\w+)", node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
         meta = fx_nodes[found[1]].meta if found and found[1] in fx_nodes and node.graph is model.graph else {}
-        visit, (path, class_path) = [("", ("", "")), *meta.get("nn_module_stack", {}).items()][-1]
+        stack = [("", ("", "")), *meta.get("nn_module_stack", {}).items()]
+        visit, (path, class_path) = [entry for entry in stack if not _NO_LAYER.search(" ".join(entry[1]))][-1]
         node.metadata_props.clear()
         node.name = None
-        path = "" if path.startswith("_empty_nn_module_stack") else re.sub(r"@\d+$", "", path)
+        path = re.sub(r"@\d+$", "", path)
         node.metadata_props[names.OWNER] = path
         if address := meta.get("custom", {}).get(origin.CALL):
             node.metadata_props[origin.CALL] = address

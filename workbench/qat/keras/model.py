@@ -13,6 +13,7 @@ from workbench.frontends.keras.flatten import functional
 from workbench.frontends.keras.steps import Step, stored
 from workbench.graph.nodes import NameBook
 from workbench.qat.job import KERAS_CLASS
+from workbench.qat.keras.copying import built
 from workbench.qat.keras.setup import Setup
 from workbench.qat.simulate import Simulator, Weights
 from workbench.qat.wiring import Quantizer
@@ -33,7 +34,7 @@ class FakeQuantizer(keras.Layer):
         self.scale = self.add_weight(spec.shape, "zeros", trainable=False, name="scale")
         self.zero_point = self.add_weight(spec.shape, "zeros", trainable=False, name="zero_point")
         self.log_gain = self.add_weight(spec.shape, "zeros", trainable=learn and spec.learnable, name="log_gain")
-        self.built = True
+        self.supports_masking = self.built = True
 
     @property
     def spec(self) -> Quantizer:
@@ -84,6 +85,13 @@ class QuantizedModel(keras.Model):
                 f"The layers of '{float_model.name}' are not those that its quantizers were placed for. Load it with "
                 "the code and the release of the workbench that it was trained with."
             )
+        own = {id(variable) for variable in float_model.variables}
+        for step in self._program.steps:
+            if any(isinstance(each, keras.Variable) and id(each) not in own for each in step.inputs):
+                raise ModelError(
+                    f"The layer {step.owner!r} is used by '{float_model.name}' but is not one of its layers, so it "
+                    "can't be copied and trained. Keep it in an attribute of the model, and call it from there."
+                )
         names = NameBook(setup.layer_names)
         self.quantizers = [
             FakeQuantizer(
@@ -161,10 +169,3 @@ class QuantizedModel(keras.Model):
         float_model = keras.saving.deserialize_keras_object(config["float_model"])
         setup = Setup.from_json(config["setup"])
         return cls(built(float_model, setup.signature), setup, name=config["name"])
-
-
-def built(model: keras.Model, signature: Any) -> keras.Model:
-    """`model`, with the weights of every layer made."""
-    if functional(model) is None:
-        model(signature.pack([ops.convert_to_tensor(spec.array(1)) for spec in signature.specs]))
-    return model

@@ -61,7 +61,7 @@ def freeze_parameters(model: nn.Module, patterns: Sequence[str] | str) -> None:
 
 
 def quant_weight_inplace(model: nn.Module) -> None:
-    """Round the weights of each quantized layer to their grid. With a folded batch norm, the folded weights are on it."""
+    """Put each quantized layer's weights on their grid. Where a batch norm is folded, that is after folding."""
     modules, trained = [each for each in model.modules() if isinstance(each, QuantModule)], simulations(model)
     if not modules and not trained:
         raise ModelError(f"The {type(model).__name__} has no quantized layer. Use bench.trainable(), or QuantConv2d.")

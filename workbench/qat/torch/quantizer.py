@@ -14,8 +14,7 @@ from torch import nn
 
 from workbench.errors import DataError, ModelError, RecipeError, did_you_mean
 from workbench.qat.simulate import Simulator
-from workbench.qat.wiring import Quantizer
-from workbench.quant.arithmetic import SMALLEST_RANGE, Encoding, encode_range, encode_weights
+from workbench.quant.arithmetic import SMALLEST_RANGE
 from workbench.quant.calibrators import MSE, Calibrator, Entropy, MinMax, Percentile
 from workbench.quant.scheme import Scheme
 from workbench.quant.stats import Observer
@@ -178,7 +177,7 @@ class TensorQuantizer(nn.Module):
             self._observe(x)
         if not self.quantizes:
             return x
-        if torch.compiler.is_exporting():
+        if torch.onnx.is_in_onnx_export():
             return self._as_standard_ops(x)
         # Half precision can't count to 65,535, nor place a rounding boundary where the export does.
         quantize = TORCH.fake_quantize if self.quant_desc.fake_quant else TORCH.integers
@@ -223,7 +222,7 @@ class TensorQuantizer(nn.Module):
         self.amax = high if self.quant_desc.unsigned else np.maximum(-low, high)
 
     def _as_standard_ops(self, x: torch.Tensor) -> torch.Tensor:
-        """The same rounding, in the ops that torch's exporter writes as QuantizeLinear and DequantizeLinear."""
+        """The same rounding, as ONNX's QuantizeLinear and DequantizeLinear."""
         desc = self.quant_desc
         if self.amax is None or desc.num_bits > 8 or not desc.fake_quant or len(_axes(desc)) > 1:
             raise ModelError(
@@ -231,14 +230,14 @@ class TensorQuantizer(nn.Module):
                 "To give each its amax, run a few batches inside `with calibrating(model):`."
             )
         scale, _, (lowest, highest) = self._grid(x)
-        container = Scheme(bits=8, signed=lowest < 0).limits
-        if (lowest, highest) != container:
+        if (lowest, highest) != Scheme(bits=8, signed=lowest < 0).limits:
             x = torch.clamp(x, lowest * scale, highest * scale)
-        zero = torch.zeros(scale.numel(), dtype=torch.int32, device=x.device)
-        if scale.numel() == 1:
-            return torch.fake_quantize_per_tensor_affine(x, scale.reshape(()), zero.reshape(()), *container)
-        axis = next(axis for axis, size in enumerate(scale.shape) if size > 1)
-        return torch.fake_quantize_per_channel_affine(x, scale.reshape(-1), zero, axis, *container)
+        axes = [axis for axis, size in enumerate(scale.shape) if size > 1]
+        scale, attributes = scale.reshape(-1 if axes else ()), {"axis": axes[0]} if axes else {}
+        zero = torch.zeros_like(scale, dtype=torch.int8 if lowest < 0 else torch.uint8)
+        for op, dtype in (("QuantizeLinear", zero.dtype), ("DequantizeLinear", x.dtype)):
+            x = torch.onnx.ops.symbolic(op, (x, scale, zero), attributes, dtype=dtype, shape=x.shape)
+        return x
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if (saved := state_dict.get(f"{prefix}_amax")) is not None:
@@ -247,83 +246,8 @@ class TensorQuantizer(nn.Module):
 
     def extra_repr(self) -> str:
         amax = "dynamic" if self.amax is None else f"{self.amax.detach().max():.4g}"
-        return f"{self._scheme.dtype.name.rstrip('0123456789')}{self._scheme.bits}, amax={amax}{'' if self.quantizes else ', off'}"
-
-
-class SiteQuantizer(TensorQuantizer):
-    """The quantizer of some sites of a plan: any scheme, with a zero point. Only its scale is learned."""
-
-    scale: torch.Tensor
-    zero_point: torch.Tensor
-
-    def __init__(self, spec: Quantizer, encoding: Encoding, calibrator: Calibrator, learn: bool) -> None:
-        super().__init__(QuantDescriptor(spec.scheme.bits or 8, calib_method=calibrator))
-        self.spec = spec
-        self.register_buffer("scale", torch.tensor(encoding.scale))
-        self.register_buffer("zero_point", torch.tensor(encoding.zero_point))
-        # A logarithm keeps the scale positive, lets one learning rate suit all ranges, and decays to the start.
-        self.log_gain = nn.Parameter(torch.zeros_like(self.scale), requires_grad=learn and spec.learnable)
-        if not self.log_gain.requires_grad:
-            del self.log_gain
-            self.register_buffer("log_gain", torch.zeros_like(self.scale))
-        self._weights: Encoding | None = None
-
-    def _create_range(self) -> None:
-        """The range is the scale and zero point."""
-
-    @property
-    def step(self) -> torch.Tensor:
-        return self.scale.float() * self.log_gain.float().exp()
-
-    @property
-    def amax(self) -> torch.Tensor | None:
-        return self.step * self._steps_to_amax
-
-    @amax.setter
-    def amax(self, value: Any) -> None:
-        amax = torch.as_tensor(value, device=self.scale.device)
-        self._take(self.spec.encoding(array_of(amax / self._steps_to_amax), self.zero_point.cpu().numpy()))
-
-    @property
-    def _steps_to_amax(self) -> torch.Tensor:
-        lowest, highest = self.spec.scheme.limits
-        above = highest - self.zero_point
-        return above if self.spec.scheme.symmetric else torch.maximum(above, self.zero_point - lowest)
-
-    @property
-    def _scheme(self) -> Scheme:
-        return self.spec.scheme
-
-    def encoding(self) -> Encoding:
-        return self.spec.encoding(array_of(self.step), self.zero_point.cpu().numpy())
-
-    def _grid(self, x: torch.Tensor) -> tuple[torch.Tensor, Any, tuple[int, int]]:
-        layout = x.ndim, self.spec.axis, self.spec.blocks
-        return TORCH.spread(self.step, *layout), TORCH.spread(self.zero_point, *layout), self.spec.limits
-
-    def _observe(self, x: torch.Tensor) -> None:
-        if self.spec.role != "weight":
-            return super()._observe(x)
-        axis = self.spec.axis or 0
-        weights = array_of(x)
-        if self.spec.blocks:
-            weights, axis = weights.take(np.argsort(self.spec.blocks, kind="stable"), axis), 1 - axis
-        self._weights = encode_weights(weights, self._scheme, axis)
-        self._observers = [Observer()]
-        return None
-
-    def _set_range(self, low: np.ndarray, high: np.ndarray) -> None:
-        if self.spec.learnable:
-            self._take(self._weights or encode_range(low, high, self._scheme))
-
-    def _take(self, encoding: Encoding) -> None:
-        with torch.no_grad():
-            self.scale.copy_(torch.tensor(encoding.scale))
-            self.zero_point.copy_(torch.tensor(encoding.zero_point))
-            self.log_gain.zero_()
-
-    def _as_standard_ops(self, x: torch.Tensor) -> torch.Tensor:
-        raise ModelError("Export a trained copy with the workbench: wb.load(model).quantize().save('model.onnx').")
+        kind = f"{'' if self._scheme.signed else 'u'}int{self._scheme.bits}"
+        return f"{kind}, amax={amax}{'' if self.quantizes else ', off'}"
 
 
 @contextmanager

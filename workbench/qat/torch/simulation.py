@@ -15,7 +15,8 @@ from workbench.errors import ModelError
 from workbench.frontends.example import InputSpec
 from workbench.frontends.torch.calls import Address, Interceptor, attached
 from workbench.qat.simulate import Weights
-from workbench.qat.torch.quantizer import TORCH, SiteQuantizer
+from workbench.qat.torch.quantizer import TORCH
+from workbench.qat.torch.site import SiteQuantizer
 from workbench.qat.wiring import Wire
 from workbench.quant.recipe import Recipe
 from workbench.quant.target import Target

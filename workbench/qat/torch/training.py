@@ -13,9 +13,10 @@ from workbench.frontends.torch.calls import attached, copy_module, detach
 from workbench.frontends.torch.export import export_module, program_module, unwrapped
 from workbench.graph.nodes import NameBook
 from workbench.qat.job import Job, Restored
-from workbench.qat.torch.quantizer import TORCH, SiteQuantizer
+from workbench.qat.torch.quantizer import TORCH
 from workbench.qat.torch.recording import Recording
 from workbench.qat.torch.simulation import Quantizers, Simulation, Stored, simulations
+from workbench.qat.torch.site import SiteQuantizer
 from workbench.qat.wiring import Wiring, addresses, wire
 
 
