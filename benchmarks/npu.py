@@ -3,7 +3,7 @@
 python -m benchmarks.npu
 """
 
-import time
+import os
 import warnings
 
 import numpy as np
@@ -52,17 +52,33 @@ def tiny(name: str) -> tuple[list[dict[str, object]], dict[str, object]]:
     }
 
 
+def cpu_seconds() -> float:
+    """Of this process and of Vela's."""
+    return sum(os.times()[:4])
+
+
+def per_channel_dense() -> list[dict[str, object]]:
+    """What one scale for each dense layer's weights saves and costs, on a network of nothing else."""
+    model = corpus.model("autoencoder")
+    bench, rows = wb.load(model.path, model.calibration, target=ACCELERATORS[0], threads=1), []
+    for bits, per_channel in ((8, False), (8, True), (6, True)):
+        bench.recipe = wb.Recipe().quantize(op="Dense", weights=wb.Scheme(bits=bits, per_channel=per_channel))
+        flash, sqnr = bench.compile().summary["flash_bytes"] / 1024, bench.evaluate(model.inputs).sqnr_db
+        rows.append({"autoencoder bits": bits, "per channel": per_channel, "flash KiB": flash, "SQNR": sqnr})
+    return rows
+
+
 def large(name: str, source: object, data: np.ndarray) -> dict[str, object]:
     bench = wb.load(source, data, target=ACCELERATORS[0], threads=1)
     model = bench.quantize().model
-    start = time.perf_counter()
+    start = cpu_seconds()
     lowered = npu.lower(model, bench.target)
-    middle = time.perf_counter()
+    middle = cpu_seconds()
     result = vela.run_vela(lowered.tflite, bench.target)
     return {
         "model": name,
         "lowering s": middle - start,
-        "Vela s": time.perf_counter() - middle,
+        "Vela s": cpu_seconds() - middle,
         "cycles": round(float(result.totals["cycles_total"])),
         "CPU ops": sum(step.on_cpu for step in result.operations),
     }
@@ -77,7 +93,7 @@ def main() -> None:
         large("MobileNetV2", mobilenet_v2(), noise),
         large("EfficientNet-B0", efficientnet_b0(), noise),
     ]
-    for rows in ([row for model in costs for row in model], accuracy, times):
+    for rows in ([row for model in costs for row in model], accuracy, per_channel_dense(), times):
         print(pd.DataFrame(rows).round(3).to_string(index=False), end="\n\n")
 
 

@@ -11,8 +11,9 @@ from tests.nets import Net
 class Draw(Net):
     """A net with random choices. Several cases can share one, each as a branch with its own inputs."""
 
-    def __init__(self):
+    def __init__(self, scrambled=False):
         super().__init__(opset=22)
+        self.scrambled = scrambled
         self.shapes = {}
 
     def pick(self, *options):
@@ -22,9 +23,12 @@ class Draw(Net):
         return self.rng.integers(low, high + 1, count).tolist()
 
     def tensor(self, *shape):
-        name = self.input([1, *shape], f"x{len(self.inputs)}")
-        self.shapes[name] = shape
-        return name
+        """A new input. If `scrambled`, it comes through a random transpose, and so is stored in a random layout."""
+        order = self.rng.permutation(len(shape)).tolist() if self.scrambled else range(len(shape))
+        given = [shape[axis] for axis in order]
+        name = self.input([1, *given], f"x{len(self.inputs)}")
+        self.shapes[name] = given
+        return self.op("Transpose", name, perm=[0, *(np.argsort(order) + 1).tolist()]) if self.scrambled else name
 
     def any_shape(self):
         return self.ints(1, 6, self.ints(1, 3))
@@ -237,9 +241,9 @@ CASES = {
 }
 
 
-def build(cases, bits=8, target="litert"):
+def build(cases, bits=8, target="litert", scrambled=False):
     """A Bench of one model with a branch for each (family, seed), its data, and each output's (family, seed)."""
-    d, owners = Draw(), {}
+    d, owners = Draw(scrambled), {}
     for family, seed in cases:
         d.rng = np.random.default_rng([seed, *family.encode()])
         made = CASES[family](d)

@@ -110,6 +110,22 @@ def test_a_relu6_whose_values_have_vanished_still_loads():
     assert compiled(net.model(y), samples(3, 6, 6) * np.float32(3e-11)).cpu_ops == []
 
 
+def test_a_pool_whose_windows_runtimes_place_differently_is_refused():
+    net = Net()
+    pool = net.op("AveragePool", net.input([1, 2, 8, 8]), kernel_shape=[2, 2], strides=[4, 4], auto_pad="SAME_UPPER")
+
+    with pytest.raises(ModelError, match="runtimes disagree"):
+        wb.load(net.model(pool), samples(2, 8, 8), target="litert").compile()
+
+
+def test_our_own_file_loads_and_compiles_to_the_same_numbers():
+    data = samples(3, 8, 8)
+    first = wb.load(nets.small_cnn(), data, target="litert").compile()
+    second = wb.load(first.lowered.tflite, target="litert").compile()
+
+    np.testing.assert_array_equal(second.run(data.transpose(0, 2, 3, 1)), first.run(data))
+
+
 def test_an_eight_bit_input_and_a_sixteen_bit_output_meet_in_one_layer():
     net = Net(opset=21)
     y = convolution(net, fake_quantize(net, net.input(["N", 3, 6, 6]), 0.03, 7))

@@ -44,6 +44,15 @@ def test_an_op_gives_what_onnx_runtime_gives(family, bits):
             assert steps.max() <= 1, owners[name]
 
 
+@pytest.mark.parametrize("family", cases.CASES)
+def test_an_op_is_right_in_any_layout(family):
+    bench, data, owners = cases.build([(family, seed) for seed in SEEDS], bits=0, scrambled=True)
+    ours = npu.lower(bench.source, bench.target).run(data)
+
+    for name, theirs in zip(owners, nets.run(bench.source.to_proto(), data, optimize=False), strict=True):
+        np.testing.assert_allclose(ours[name], theirs, atol=1e-5, err_msg=str(owners[name]), strict=True)
+
+
 @pytest.mark.parametrize(("accelerator", "bits"), [("ethos-u55-128", 8), ("ethos-u65-256", 16), ("ethos-u85-256", 8)])
 def test_legality_says_what_vela_then_does(accelerator, bits):
     target = EthosU(accelerator)

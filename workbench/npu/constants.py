@@ -109,10 +109,10 @@ def activation_quant(quantizer: ir.Node) -> Quant:
 
 def _parameters(quantizer: ir.Node) -> tuple[np.ndarray, np.ndarray]:
     scale, given = nodes.constant(quantizer.inputs[1]), nodes.input_of(quantizer, 2)
-    zero_point = np.zeros(np.shape(scale)) if given is None else nodes.constant(given)
+    zero_point = np.zeros(()) if given is None else nodes.constant(given)
     if scale is None or zero_point is None:
         raise Refusal("its scale is computed at run time, and a .tflite file stores fixed scales")
     scale = scale.astype(np.float32)
     if not (np.isfinite(scale) & (scale > 0)).all():
         raise Refusal("its scale is zero, negative or not finite")
-    return scale, zero_point.astype(np.float32).reshape(scale.shape)
+    return scale, np.resize(zero_point.astype(np.float32), scale.shape)

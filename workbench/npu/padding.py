@@ -3,53 +3,44 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench.graph.windows import Window
 from workbench.npu.tensors import Editor, Quant, operand, options_of, quant_of, set_options, shape_of
 from workbench.passes.engine import Rewriter
 
 
-@dataclass(frozen=True)
-class Axis:
-    """A window along height or width. `after` is trimmed to what the last window reaches."""
-
-    size: int
-    outputs: int
-    span: int
-    stride: int
-    before: int
-
-    @property
-    def after(self) -> int:
-        return max((self.outputs - 1) * self.stride + self.span - self.size - self.before, 0)
-
-    @property
-    def is_same(self) -> bool:
-        total = max((self.outputs - 1) * self.stride + self.span - self.size, 0)
-        return self.outputs == -(-self.size // self.stride) and self.before == total // 2
-
-    def runs(self) -> Iterator[tuple[int, int, int]]:
-        """Neighbouring windows that keep the same length inside the input: first position, count and length."""
-        starts = [index * self.stride - self.before for index in range(self.outputs)]
-        windows = [(max(start, 0), min(start + self.span, self.size) - max(start, 0)) for start in starts]
-        inner = [0 <= start <= self.size - self.span or -1 - index for index, start in enumerate(starts)]
-        for _, group in itertools.groupby(zip(inner, windows, strict=True), lambda pair: pair[0]):
-            members = [window for _, window in group]
-            yield members[0][0], len(members), members[0][1]
-
-
-def axes_of(node: ir.Node, before: tuple[int, ...] = (0, 0)) -> list[Axis]:
-    options, size, outputs = options_of(node), shape_of(operand(node))[1:3], shape_of(node.outputs[0])[1:3]
+def axes_of(node: ir.Node, before: Sequence[int] = (0, 0)) -> list[Window]:
+    """The window along height and width, with just the trailing padding that the last one reaches."""
+    options, sizes, outputs = options_of(node), shape_of(operand(node))[1:3], shape_of(node.outputs[0])[1:3]
     is_pool = "filterHeight" in options
     kernel = (options["filterHeight"], options["filterWidth"]) if is_pool else shape_of(node.inputs[1])[1:3]
-    spans = [
-        (taps - 1) * options.get(f"dilation{letter}Factor", 1) + 1 for taps, letter in zip(kernel, "HW", strict=True)
-    ]
-    return list(map(Axis, size, outputs, spans, (options["strideH"], options["strideW"]), before))
+    axes = []
+    for letter, size, count, taps, lead in zip("HW", sizes, outputs, kernel, before, strict=True):
+        stride, dilation = options[f"stride{letter}"], options.get(f"dilation{letter}Factor", 1)
+        axis = Window(n=size, k=taps, stride=stride, dilation=dilation, before=lead)
+        axes.append(replace(axis, after=max((count - 1) * stride + axis.span - size - lead, 0)))
+    return axes
+
+
+def _is_same(axis: Window) -> bool:
+    total = max(axis.same_padding() or 0, 0)
+    return (axis.before, axis.after) == (total // 2, total - total // 2)
+
+
+def _runs(axis: Window) -> Iterator[tuple[int, int, int]]:
+    """Where windows begin, how many follow, and their length inside the input. Each border window stands alone."""
+    size = axis.n or 0
+    for is_inner, group in itertools.groupby(axis.starts, lambda start: 0 <= start <= size - axis.span):
+        starts = list(group)
+        if is_inner:
+            yield starts[0], len(starts), axis.span
+        else:
+            yield from ((max(start, 0), 1, min(start + axis.span, size) - max(start, 0)) for start in starts)
 
 
 def choose_padding(rewriter: Rewriter) -> None:
@@ -65,7 +56,7 @@ def choose_padding(rewriter: Rewriter) -> None:
         axes = axes_of(node, options["pads"][:2])
         if not any(axis.before or axis.after for axis in axes):
             rewriter.rewrote(node, notes[0] if notes else "no padding → VALID")
-        elif all(axis.is_same for axis in axes) and _runs_as_same(node, axes):
+        elif all(map(_is_same, axes)) and _runs_as_same(node, axes):
             set_options(node, padding="SAME")
             rewriter.rewrote(node, f"{_amounts(axes)} → SAME")
         elif node.op_type == "AVERAGE_POOL_2D":
@@ -77,16 +68,16 @@ def choose_padding(rewriter: Rewriter) -> None:
         e.sweep()
 
 
-def _amounts(axes: list[Axis]) -> str:
+def _amounts(axes: list[Window]) -> str:
     return f"padding {[(axis.before, axis.after) for axis in axes]}"
 
 
-def _runs_as_same(node: ir.Node, axes: list[Axis]) -> bool:
+def _runs_as_same(node: ir.Node, axes: list[Window]) -> bool:
     """Ethos-U55 and U65 take a stride over 3 only with VALID padding."""
     return quant_of(operand(node)) is None or all(axis.stride <= 3 for axis in axes)
 
 
-def _pad_before(e: Editor, node: ir.Node, axes: list[Axis], most: list[int]) -> str:
+def _pad_before(e: Editor, node: ir.Node, axes: list[Window], most: list[int]) -> str:
     image, grid, fill = operand(node), quant_of(operand(node)), None
     amounts = [(axis.before, min(axis.after, limit)) for axis, limit in zip(axes, most, strict=True)]
     if node.op_type == "MAX_POOL_2D":
@@ -110,7 +101,7 @@ def _framed(e: Editor, image: ir.Value, grid: Quant, amounts: list[tuple[int, in
     return image
 
 
-def _why_not_absorbed(node: ir.Node, axes: list[Axis]) -> str | None:
+def _why_not_absorbed(node: ir.Node, axes: list[Window]) -> str | None:
     """The conditions on which Vela turns a PAD back into the window's own padding."""
     if quant_of(operand(node)) is None:
         return "the layer runs in float"
@@ -123,13 +114,13 @@ def _why_not_absorbed(node: ir.Node, axes: list[Axis]) -> str | None:
     return None
 
 
-def _pool_by_region(e: Editor, node: ir.Node, axes: list[Axis]) -> None:
+def _pool_by_region(e: Editor, node: ir.Node, axes: list[Window]) -> None:
     image, options = operand(node), options_of(node)
     batch, *_, channels = shape_of(image)
     rows = []
-    for top, down, height in axes[0].runs():
+    for top, down, height in _runs(axes[0]):
         cells = []
-        for left, across, width in axes[1].runs():
+        for left, across, width in _runs(axes[1]):
             size = ((down - 1) * axes[0].stride + height, (across - 1) * axes[1].stride + width)
             region = e.crop(image, (0, top, left, 0), (batch, *size, channels))
             window = {**options, "filterHeight": height, "filterWidth": width}

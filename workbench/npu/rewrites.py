@@ -75,8 +75,9 @@ def _mean(e: Editor, node: ir.Node) -> tuple[ir.Value, str] | None:
     if quant_of(image) is None or math.prod(shape[first:last]) != math.prod(shape[axis] for axis in axes):
         return None
     if len(shape) == 4 and axes == [1, 2] and quant_of(image) == quant_of(result) and max(shape[1:3]) <= 256:
-        options = {"filterHeight": shape[1], "filterWidth": shape[2], "strideH": 1, "strideW": 1, "pads": [0] * 4}
-        return e.add("AVERAGE_POOL_2D", [image], shape_of(result), **options), "global pooling → one average pool"
+        window = {"filterHeight": shape[1], "filterWidth": shape[2], "strideH": 1, "strideW": 1}
+        pool = e.add("AVERAGE_POOL_2D", [image], shape_of(result), None, pads=[0] * 4, **window)
+        return pool, "global pooling → one average pool"
     if len(shape) == 4 and shape[0] == 1 and set(axes) <= {1, 2}:
         return None
     rows = (1, math.prod(shape[:first]), math.prod(shape[first:last]), math.prod(shape[last:]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -30,7 +31,7 @@ def unary(t: Translator, layer: Layer) -> None:
     require_real(node.inputs[0])
     if layer.op == "Elu" and attribute(node, "alpha", 1.0) != 1:
         raise Refusal("its alpha is not 1, and LiteRT's ELU has no other")
-    options = {
+    options: dict[str, dict[str, Any]] = {
         "LeakyRelu": {"alpha": float(attribute(node, "alpha", 0.01))},
         "Gelu": {"approximate": int(attribute(node, "approximate") == "tanh")},
     }
@@ -81,8 +82,8 @@ def clip(t: Translator, layer: Layer) -> None:
     require_real(layer.node.inputs[0])
     tensor, perm = t.stored(layer.node.inputs[0])
     low, high = (t.parameter(layer.node, index, "limits") for index in (1, 2))
-    low, high = -math.inf if low is None else low.item(), math.inf if high is None else high.item()
-    t.define(layer.output, _clipped(t, tensor, low, high), perm)
+    limits = -math.inf if low is None else low.item(), math.inf if high is None else high.item()
+    t.define(layer.output, _clipped(t, tensor, *limits), perm)
 
 
 def _clipped(t: Translator, tensor: ir.Value, low: float, high: float) -> ir.Value:
@@ -104,7 +105,7 @@ def _affine(t: Translator, tensor: ir.Value, gain: np.ndarray, offset: np.ndarra
     scales = np.where(gain == 0, 1 / 127, scales)
     weights = np.rint(gain / scales).astype(np.int8).reshape(1, 1, 1, -1)
     inputs = [image, t.constant(weights, "weights", Quant.of(scales, axis=3)), t.constant(offset, "bias")]
-    options = {"strideH": 1, "strideW": 1, "depthMultiplier": 1, "pads": [0] * 4}
+    options: dict[str, Any] = {"strideH": 1, "strideW": 1, "depthMultiplier": 1, "pads": [0] * 4}
     t.notes.append("scale and shift → 1×1 depthwise convolution")
     return t.reshape(t.add("DEPTHWISE_CONV_2D", inputs, shape_of(image), **options), shape)
 

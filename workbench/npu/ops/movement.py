@@ -143,10 +143,11 @@ def pad(t: Translator, layer: Layer) -> None:
     cut, amounts = np.maximum(-amounts, 0), np.maximum(amounts, 0)
     if mode != "constant" and cut.any():
         raise Refusal(f"it has negative padding in mode '{mode}'")
-    tensor = t.crop(tensor, cut[:, 0], (shape_of(tensor) - cut.sum(1)).tolist())
+    tensor = t.crop(tensor, cut[:, 0].tolist(), (shape_of(tensor) - cut.sum(1)).tolist())
     if mode == "constant":
-        t.define(layer.output, t.pad(tensor, amounts.tolist(), t.number(fill.item()) if np.any(fill) else None), perm)
-    elif mode == "reflect" and (amounts.max(1) < shape_of(tensor)).all() or mode == "edge" and amounts.max() <= 1:
+        border = t.number(fill.item()) if fill is not None and fill.any() else None
+        t.define(layer.output, t.pad(tensor, amounts.tolist(), border), perm)
+    elif (mode == "reflect" and (amounts.max(1) < shape_of(tensor)).all()) or (mode == "edge" and amounts.max() <= 1):
         inputs = [tensor, t.integers(amounts, "paddings")]
         t.finish(layer, "MIRROR_PAD", inputs, perm, mode="REFLECT" if mode == "reflect" else "SYMMETRIC")
     else:
@@ -207,6 +208,7 @@ def shuffle_blocks(t: Translator, layer: Layer) -> None:
     """DepthToSpace and SpaceToDepth, as the transposes that the NPU runs."""
     image, block = t.image(layer.node.inputs[0]), attribute(layer.node, "blocksize")
     batch, height, width, depth = shape_of(image)
+    shape: Shape
     if layer.op == "SpaceToDepth":
         shape, order = (batch * height // block, block, width // block, block * depth), [0, 2, 1, 3]
     elif attribute(layer.node, "mode", "DCR") == "DCR":

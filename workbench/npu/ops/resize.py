@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,7 +16,7 @@ from workbench.npu.tensors import Refusal, Shape, shape_of
 from workbench.npu.translator import Translator, permuted
 from workbench.runtime.session import Runtime, Session
 
-_PLACEMENTS = ({}, {"halfPixelCenters": 1}, {"alignCorners": 1})
+_PLACEMENTS: tuple[dict[str, Any], ...] = ({}, {"halfPixelCenters": 1}, {"alignCorners": 1})
 
 
 def resize(t: Translator, layer: Layer) -> None:

@@ -113,12 +113,13 @@ def pool(t: Translator, layer: Layer) -> None:
     kernel = _pair(attribute(node, "kernel_shape", shape_of(node.inputs[0])[2:]))
     options, overhang = _window(layer, kernel)
     options["filterHeight"], options["filterWidth"] = kernel.tolist()
-    last = (_spatial(layer.output) - 1) * (options["strideH"], options["strideW"]) - options["pads"][:2]
-    if (last >= _spatial(node.inputs[0])).any() and not (
-        attribute(node, "count_include_pad", 0) and not overhang.any()
-    ):
+    size, counts_zeros = _spatial(node.inputs[0]), attribute(node, "count_include_pad", 0)
+    last = (_spatial(layer.output) - 1) * _pair(attribute(node, "strides", ())) - options["pads"][:2]
+    if (last >= size).any() and (overhang.any() or not counts_zeros):
         raise Refusal("its last window lies wholly in the padding, where runtimes disagree on what it gives")
-    if attribute(node, "count_include_pad", 0):
+    if attribute(node, "auto_pad", "").startswith("SAME") and (last + kernel < size - 1).any():
+        raise Refusal("its stride exceeds its kernel, and runtimes disagree on where SAME then puts its windows")
+    if counts_zeros:
         options["zeros"], options["pads"] = options["pads"], [0] * 4
     options["pads"] = np.add(options["pads"], [0, 0, *overhang]).tolist()
     op = "AVERAGE_POOL_2D" if layer.op == "AveragePool" else "MAX_POOL_2D"
