@@ -64,6 +64,11 @@ def test_macs_that_depend_on_a_dynamic_size_are_not_shown_as_zero():
     )
 
 
+def test_an_npu_target_adds_the_steps_of_its_integer_graph():
+    html = Sheet(View.of(wb.load_demo(target="ethos-u55-128").snapshot()), "page").draw(passes.passes)
+    assert 'data-switch="npu pass"' in html and "not measured" in html and 'role="alert"' not in html
+
+
 def test_the_explorer_says_when_the_window_does_not_fit():
     html = Sheet(View({"n": 1, "k": 9}), "live").draw(drawing(wb.padding_explorer()))
     assert "does not fit" in html and 'type="range"' in html

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.graph import nodes
 from workbench.passes.costs import by_op
-from workbench.views.kit import Chart, Columns, Content, Switch, Text, View, layer_graph, paint, plain, tab, words
+from workbench.views.kit import Chart, Columns, Content, Switch, Text, View, layer_graph, paint, plain, tab, tag, words
 
 _MEASURES = {"count": "count", "MACs": "macs", "parameters": "parameters"}
 _STAGE_COLOURS = {"source": paint.SKY, "rewritten": paint.BLUE, "quantized": paint.ORANGE}
@@ -57,7 +57,7 @@ def _bars(table: pd.DataFrame, layers: dict[str, dict[Any, list[str]]], label: s
         {
             "type": "bar",
             "orientation": "h",
-            "name": f"{stage} · {words.amount(int(column.sum()))}",
+            "name": stage,
             "y": [plain(op) for op in values.index],
             "x": column.tolist(),
             "text": [words.amount(value) if value else "" for value in column],
@@ -72,7 +72,7 @@ def _bars(table: pd.DataFrame, layers: dict[str, dict[Any, list[str]]], label: s
     ]
     layout = {
         "barmode": "group",
-        "margin": {"l": 16 + 7 * max(map(len, values.index), default=0), "r": 48},
+        "margin": {"l": 16 + 7 * max(map(len, values.index), default=0), "r": 48, "t": 4},
         "xaxis": {"title": {"text": "MACs per sample" if label == "MACs" else label}, "fixedrange": True},
         "yaxis": {
             "type": "category",
@@ -81,11 +81,22 @@ def _bars(table: pd.DataFrame, layers: dict[str, dict[Any, list[str]]], label: s
             "ticksuffix": " ",
             "fixedrange": True,
         },
-        "legend": {"orientation": "h", "xref": "container", "x": 0, "y": 1, "yanchor": "bottom"},
+        "showlegend": False,
     }
+    keys = [
+        tag(
+            "span",
+            tag("i", style=f"background:{_STAGE_COLOURS[str(stage)]}"),
+            stage,
+            " ",
+            tag("small", words.amount(total)),
+        )
+        for stage, total in values.sum().items()
+    ]
+    legend = tag("div", *keys, tag("span", "Click a bar to select its layers.", class_="qw-muted"), class_="qw-legend")
     missing = f"The MACs of {', '.join(unknown)} depend on dynamic sizes. Load the model with data or input_shapes=."
-    chart = Chart({"data": bars, "layout": layout}, height=100 + _ROW_HEIGHT * len(values), selects=True)
+    chart = Chart({"data": bars, "layout": layout}, height=60 + _ROW_HEIGHT * len(values), selects=True)
     return [
         Text(missing, "warn") if len(unknown) else None,
-        [chart, Text("Click a bar to select its layers.", "muted")] if len(values) else f"No op has any {label}.",
+        [legend, chart] if len(values) else f"No op has any {label}.",
     ]
