@@ -75,9 +75,10 @@ def _bad_scale(site: Site, encoding: Encoding, values: Mapping[str, np.ndarray],
     lowest, highest = encoding.scheme.limits
     if reach and encoding.scale.max() * (highest - lowest) > 3 * reach:
         return f"{what}, {encoding.scale.max():.3g}, is too coarse for values up to {reach:.3g}."
-    readers = quantized.float_model.values[site.tensor].consumers()
+    tensor = quantized.float_model.values[site.tensor]
+    readers = tensor.consumers()
     real = np.maximum(real, 0) if readers and all(reader.op_type == "Relu" for reader in readers) else real
     lost = float(np.abs(_rounded(real, encoding) - real).max())
     # A computed tensor also carries its operands' rounding, which may take it a little past its calibrated range.
-    room = reach / 10 if site.role == "output" else 0
+    room = reach / 10 if tensor.producer() else 0
     return f"{what} clips its values by {lost:.3g}." if lost > encoding.scale.max() + room else None

@@ -105,7 +105,11 @@ class _Run:
         self.record.exact, self.wanted, self.step = exact.output, exact.output, exact.step
         return Check("wrong", " ".join(exact.faults)) if exact.faults else _PASSED
 
-    in_qdq = in_float
+    def in_qdq(self) -> Check:
+        """As written, and as fused: an integer kernel ignores some of what the graph says, such as a scale's axis."""
+        sessions = (Session(self.model, _ONE_THREAD, optimize=optimize) for optimize in (True, False))
+        checks = [self._compare(session.run(self.case.feed)[OUTPUT]) for session in sessions]
+        return max(checks, key=lambda check: (check.outcome != "passed", check.worst or 0))
 
     def on_litert(self) -> Check:
         lowered = npu.lower(self.model, self.target)
@@ -141,7 +145,7 @@ class _Run:
         if self.step:
             # Dequantizing in float32 moves a 16-bit value by up to 1/256 of a step. More than that is off the grid.
             errors = errors / self.step
-            errors = np.where(np.abs(errors - np.rint(errors)) < 0.01, np.rint(errors), errors)
+            errors = np.where(np.isclose(errors, np.rint(errors), rtol=0, atol=0.01), np.rint(errors), errors)
         limit, unit = (1, " steps") if self.step else (self.case.tolerance, "")
         check = Check("passed", errors=errors.astype(np.float32), in_steps=bool(self.step))
         if not (wrong := np.count_nonzero(np.abs(errors) > limit)):

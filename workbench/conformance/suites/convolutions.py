@@ -62,7 +62,8 @@ SUITES = (
         [
             {**_IMAGE, "kernel": [(1, 1), (3, 3), (2, 4)], "stride": [(1, 1), (2, 2), (1, 3), (4, 4)],
              "dilation": [(1, 1), (2, 1)], "padding": PADDINGS, "activation": "none"},
-            {**_IMAGE, "input": [(1, 4, 9, 10), (2, 4, 5, 5)], "groups": [1, 2, 4], "activation": ["relu", "relu6", "clip"]},
+            {**_IMAGE, "input": [(1, 4, 9, 10), (2, 4, 5, 5)], "groups": [1, 2, 4],
+             "activation": ["relu", "relu6", "clip"]},
             {**_SIGNAL, "padding": ["SAME_UPPER", "uneven"], "groups": [1, 4], "activation": "none"},
         ],
     ),

@@ -47,15 +47,15 @@ _BARE_AXIS = {"showgrid": False, "zeroline": False, "fixedrange": True, "ticks":
 @displays(Results)
 def sweep(view: View, results: Results) -> Content:
     summary, cases = results.summary, results.cases
-    placed = f"{summary['on_npu']:,} / {summary['on_npu'] + summary['on_cpu']:,}"
+    devices = [result.record.device for result in cases if result.record.qdq and result.record.device]
+    placed = f"{devices.count('NPU'):,} / {len(devices):,}"
+    source = f"of the quantized cases, {'says Vela' if results.vela else 'predicted'}"
     figures = Figures(
         Figure("cases", f"{summary['cases']:,}"),
         Figure("passed", f"{summary['passed']:,}"),
         Figure("expected failures", f"{summary['expected_failures']:,}"),
         Figure("failed", f"{summary['failed']:,}", tone="bad" if summary["failed"] else "good"),
-        Figure("on the NPU", placed, "says Vela" if results.vela else "predicted")
-        if "ethos" in results.target
-        else None,
+        Figure("on the NPU", placed, source) if devices and "ethos" in results.target else None,
     )
     pairs = {f"{row} × {column}": partial(_Matrix, cases, row, column) for row, column in _pairs(cases)}
     key = Categories({str(result.number): result.status for result in cases}, _COLOURS).legend()
@@ -89,9 +89,11 @@ def _pairs(cases: tuple[Result, ...]) -> list[tuple[str, str]]:
     ranked = sorted(names, key=counts.__getitem__, reverse=True)
     varying = ranked[: max(2, sum(count > 1 for count in counts.values()))]
 
+    notable = (EXPECTED,) if _worst(cases).status == EXPECTED else (FAILED, ERROR)
+
     def among_failures(pair: tuple[str, str]) -> int:
         cells = _cells(cases, *pair).values()
-        return sum(len(cell) for cell in cells if any(result.status in (FAILED, ERROR) for result in cell))
+        return sum(len(cell) for cell in cells if any(result.status in notable for result in cell))
 
     return sorted(itertools.combinations(varying, 2), key=among_failures) or [(names[0], names[0])]
 
@@ -145,7 +147,11 @@ class _Matrix(Block):
             "xaxis": {**_axis(self.column, columns, wide), "side": "top"},
             "yaxis": {**_axis(self.row, rows, tall), "autorange": "reversed"},
         }
-        return Chart({"data": [squares], "layout": layout}, height=70 + min(17 * shape[0], 640), switches=_CASE)
+        return Chart(
+            {"data": [squares], "layout": layout},
+            height=70 + min(20 * shape[0], max(300, 10 * shape[0])),
+            switches=_CASE,
+        )
 
 
 def _axis(name: str, values: list[str], squares: int) -> dict[str, Any]:
@@ -184,7 +190,7 @@ def _case(result: Result) -> Content:
         Text(label_of(result.parameters)),
         Text(result.reason, "info" if result.status == EXPECTED else "bad") if result.reason else None,
         Columns(
-            Graph(model, height=420) if model else None,
+            Graph(model, height=380) if model else None,
             [Facts(facts), Switch(f"errors of {result.number}", maps, default=next(iter(telling), None))],
         ),
     ]
@@ -210,16 +216,18 @@ def _error_map(check: Check, tolerance: float) -> Content:
     top = max(float(errors.max()), 2 * limit)
     edge = limit / top * 1.001
     scale = [[0, "rgba(140,150,163,0.15)"], [edge, paint.SKY], [edge, paint.RAMP[2]], [1, paint.RAMP[-1]]]
+    ticks = [step * math.ceil(size / 8) for step, size in zip(steps, errors.shape, strict=True)]
+    across = f"the last axes ({text_of(rest)}), flattened" if len(rest) > 1 else "the last axis"
     heatmap = {
         "type": "heatmap", "z": [[float(f"{value:.3g}") for value in row] for row in errors.tolist()],
-        "dy": steps[0], "dx": steps[1], "zmin": 0, "zmax": top, "colorscale": scale,
+        "dy": steps[0], "dx": steps[1], "xgap": 1, "ygap": 1, "zmin": 0, "zmax": top, "colorscale": scale,
         "colorbar": {"thickness": 8, "outlinewidth": 0, "exponentformat": "e"}, "hovertemplate": "%{z}<extra></extra>",
     }  # fmt: skip
     layout = {
         "title": {
             "text": f"Error {'in steps ' * check.in_steps}of the {text_of(check.errors.shape)} output; blue is allowed"
         },
-        "xaxis": {**_BARE_AXIS, "title": {"text": f"position in {text_of(rest)}"}, "tickformat": ",d"},
-        "yaxis": {**_BARE_AXIS, "autorange": "reversed", "dtick": steps[0] * math.ceil(len(errors) / 8)},
+        "xaxis": {**_BARE_AXIS, "title": {"text": across}, "dtick": ticks[1]},
+        "yaxis": {**_BARE_AXIS, "autorange": "reversed", "dtick": ticks[0]},
     }
     return Chart({"data": [heatmap], "layout": layout}, height=230)
