@@ -122,6 +122,9 @@ class Lab(Tab):
         nbformat.write(notebook, self.server.root / self.name)
         self.goto(f"{'doc/tree' if app == 'lab' else 'notebooks'}/{quote(self.name)}")
         self.page.wait_for_function(_KERNEL_IS_READY)
+        if app == "notebook":
+            # Notebook 7 logs errors about its own settings as it starts, even on an empty notebook.
+            self.errors.clear()
         self.command("notebook:run-all-cells")
         return self.page
 

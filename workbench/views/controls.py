@@ -120,7 +120,7 @@ class Switch(Block):
 
     def _chooser(self, sheet: Sheet, names: list[str], chosen: str) -> Markup:
         if sheet.mode == "still":
-            return tag("b", chosen)
+            return Markup() if self.style == "tabs" else tag("b", chosen)
         if self.style == "menu":
             return dropdown(self.key.rpartition(": ")[2], names, chosen, data_options=True)
         buttons = [tag("button", n, role="tab", data_option=n, aria_selected=str(n == chosen).lower()) for n in names]

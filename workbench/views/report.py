@@ -16,7 +16,7 @@ from workbench.views.layer_graph import headline_figures
 from workbench.views.page import write_document
 from workbench.views.plugins import Finding
 from workbench.views.sheet import Content, tag, to_json
-from workbench.views.view import Editable, View
+from workbench.views.view import EXPERIMENT, TIMED, Editable, View
 
 _TONES = {"bad": "Problem", "warn": "Check", "info": "Note", "good": "Good"}
 _PACKAGES = (
@@ -39,7 +39,9 @@ def write_experiment(experiment: Any, path: files.PathLike) -> Path:
     # Data that can't be used is the caller's error, and no note in an otherwise empty report.
     if experiment.can_quantize:
         _ = experiment.quantized
-    return write_document(_report, View.of(experiment), path, f"{experiment.name} on {experiment.target.name}")
+    return write_document(
+        _report, View({EXPERIMENT: experiment, TIMED: True}), path, f"{experiment.name} on {experiment.target.name}"
+    )
 
 
 def _report(view: View) -> Content:
@@ -87,7 +89,7 @@ def _verdict(view: View, found: list[Finding]) -> str:
     measured = "keeps the scales that it came with" if experiment.prepared.imported else measured
     if checks:
         return f"The model is quantized, with {words.counted(checks, 'finding')} to check before it ships."
-    return f"The quantized model {measured}, and nothing was found that needs attention."
+    return f"The quantized model {measured}."
 
 
 def _finding(finding: Finding) -> Content:
@@ -101,7 +103,7 @@ def reproduction(experiment: Any) -> Content:
     samples, stats = experiment.samples, experiment.stats
     model = {
         "name": experiment.name,
-        "SHA-256 of its graph and weights": experiment.source.fingerprint,
+        "model hash": experiment.source.fingerprint,
         "target": repr(experiment.target).strip("<>"),
         "calibration samples": stats and stats.samples,
         "samples behind the figures": samples and samples.count,

@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 
 SELECTION = "selection"
 EXPERIMENT = "experiment"
+TIMED = "timed"
+"""Set in a report. Beside the threads of a live display, a timing would be noise."""
 
 
 @runtime_checkable

@@ -5,7 +5,7 @@ import { Chart, type Figure, type Plotly } from "./chart";
 import { closest, showing } from "./dom";
 import { type Marks, own, type Paint, type Scene } from "./graph/scene";
 import { Stage } from "./graph/stage";
-import { firstPosition, type Position } from "./graph/view";
+import { carriedPosition, firstPosition, type GraphView, type Position } from "./graph/view";
 import { followTheme } from "./theme";
 
 /** What lies behind a shell: a kernel, or a page that holds everything. */
@@ -72,26 +72,28 @@ export class Shell {
 
   private refreshStages(): void {
     const hosts = showing(this.root, "[data-scene]");
+    const replaced = new Map<HTMLElement, GraphView>();
     for (const [host, { scene, stage }] of this.stages) {
       if (hosts.includes(host) && host.dataset.scene === scene && host.contains(stage.element)) continue;
+      replaced.set(host, stage.view);
       stage.dispose();
       this.stages.delete(host);
     }
     for (const host of hosts) {
-      const { view } = (this.stages.get(host) ?? this.mount(host)).stage;
+      const { view } = (this.stages.get(host) ?? this.mount(host, replaced.get(host))).stage;
       const paint = showing(host.parentElement!, "[data-paint]")[0]?.dataset.paint;
       const marks = this.source.data(host.dataset.marks!) as Marks;
       view.restyle(marks, paint ? (this.source.data(paint) as Paint) : view.look.paint, this.selection);
     }
   }
 
-  private mount(host: HTMLElement): { scene: string; stage: Stage } {
+  private mount(host: HTMLElement, before?: GraphView): { scene: string; stage: Stage } {
     const key = host.dataset.scene!;
     const scene = this.source.data(key) as Scene;
     const known = this.positions.get(key);
     const taken = [...this.stages.values()].some(({ stage }) => stage.view.position === known);
-    const position = known && !taken ? known : firstPosition(scene);
-    if (!known) this.positions.set(key, position);
+    const position = (before && carriedPosition(scene, before)) ?? (known && !taken ? known : firstPosition(scene));
+    if (!taken) this.positions.set(key, position);
     const stage: Stage = new Stage(scene, position, (names) => this.select(names, stage));
     host.replaceChildren(stage.element);
     return this.stages.set(host, { scene: key, stage }).get(host)!;

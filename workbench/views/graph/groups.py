@@ -123,10 +123,10 @@ def _untangle(group: Group, links: list[tuple[int, int]]) -> None:
 
 def _close(root: Group) -> None:
     """Close the innermost repeated blocks, and then ever outer ones while the graph is crowded."""
-    if root.shown() <= SMALL_GRAPH:
+    if (boxes := root.shown()) <= SMALL_GRAPH:
         return
     for group in root.groups:
-        group.closed = not group.repeats
+        group.closed |= not group.repeats and boxes > CROWD
     while True:
         repeated = [group for group in root.walk() if group.repeats and not group.closed]
         innermost = [g for g in repeated if not any(inner.repeats and not inner.closed for inner in g.walk()[1:])]

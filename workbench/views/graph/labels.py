@@ -15,7 +15,7 @@ _SHORT = {
     "WholeAveragePool": "AveragePool",
     "BatchNormalization": "BatchNorm",
     "LayerNormalization": "LayerNorm",
-    "QuantizeLinear": "Quantize",
+    "QuantizeLinear": "Q",
     "DequantizeLinear": "DQ",
 }
 _FAMILIES = {

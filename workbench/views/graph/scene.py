@@ -14,6 +14,7 @@ import onnx_ir as ir
 from workbench.graph import nodes
 from workbench.graph.layers import Layer
 from workbench.graph.model import Model
+from workbench.graph.names import scopes
 from workbench.views import words
 from workbench.views.graph.groups import Group, find_groups, scope_path
 from workbench.views.graph.labels import ACTIVATIONS, title
@@ -81,7 +82,7 @@ def _build(model: Model) -> Scene:
             host[number[layer]] = boxes[number[layer]]["host"] = number[producer]
     links = [(host[edge["from"]], host[edge["to"]]) for edge in edges]
     owners = {graph: layer for layer in layers for graph in nodes.subgraphs(layer.node)}
-    paths = {n: _path(layers[n], owners) if n < len(layers) else [] for n in range(len(boxes)) if host[n] == n}
+    paths = {n: _path(model, layers[n], owners) if n < len(layers) else [] for n in range(len(boxes)) if host[n] == n}
     bookkeeping = {number[layer] for layer in layers if _is_bookkeeping(layer)}
     root = find_groups(paths, [link for link in links if link[0] != link[1]], bookkeeping)
     groups, routes = _arrange(root, links, boxes)
@@ -126,11 +127,17 @@ def _is_bookkeeping(layer: Layer) -> bool:
     )
 
 
-def _path(layer: Layer, owners: Mapping[Any, Layer]) -> list[str]:
+def _path(model: Model, layer: Layer, owners: Mapping[Any, Layer]) -> list[str]:
     owner = owners.get(layer.node.graph)
     if owner is None:
-        return scope_path(layer.name)
-    return [*_path(owner, owners), f"{owner.name} body {nodes.subgraphs(owner.node).index(layer.node.graph) + 1}"]
+        # What the quantizer adds for a layer is named `layer/...`, and belongs beside it.
+        return scope_path(
+            next((s for s in scopes(layer.name) if s in model.layers and layer.name[len(s)] == "/"), layer.name)
+        )
+    return [
+        *_path(model, owner, owners),
+        f"{owner.name} body {nodes.subgraphs(owner.node).index(layer.node.graph) + 1}",
+    ]
 
 
 def _arrange(root: Group, links: list[Link], boxes: list[Json]) -> tuple[list[Json], list[list[int]]]:

@@ -37,8 +37,12 @@ def has_kernels(experiment: Any) -> bool:
 @tab("Layers", order=10)
 def layers(view: View) -> Iterator[Content]:
     experiment = view.experiment
-    # The plan waits for calibration. The graph need not.
-    if view.live and "hazards" not in experiment.prepared.memo:
+    # The first plan waits for calibration. The graph need not.
+    if (
+        view.bench is not None
+        and "plan" not in experiment.memo
+        and not (view.bench.can_undo and "hazards" in experiment.prepared.memo)
+    ):
         yield Graph(experiment.model)
     if view.live:
         yield layer_graph(view)

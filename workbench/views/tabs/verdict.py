@@ -15,10 +15,12 @@ from workbench.views.blocks import Tone
 from workbench.views.edits import shortest_names
 from workbench.views.kit import Figure, Finding, View, findings, headline, words
 from workbench.views.tabs.layers import has_kernels, has_reference
+from workbench.views.view import TIMED
 
 BAD_DB, FAIR_DB = 10, 20
 """Centred SQNR at the output, in dB: below the first a model is suspect, and below the second worth a look."""
 TIMED_SECONDS, TIMED_RUNS = 1.0, 30
+SMALL_MODEL_SECONDS = 1e-3
 
 
 def _weighted(experiment: Any) -> list[str]:
@@ -79,14 +81,17 @@ def speed(view: View) -> list[Figure]:
     kernels, weighted = experiment.kernels(), _weighted(experiment)
     count = sum(kernels[name].integer for name in weighted)
     figures = [Figure("integer kernels", f"{count:,} / {len(weighted):,}", "in ONNX Runtime")]
-    # Beside a live display's other threads, a timing would be noise.
-    if not view.live and has_reference(experiment):
-        before, after = experiment.memo.get("latencies", lambda: _latencies(experiment))
+    if view.get(TIMED) and has_reference(experiment):
+        before, after = _latencies(experiment)
         figures.append(Figure("speed", f"{before / after:.1f}× float's", f"{after * 1e3:.3g} ms a sample, on this CPU"))
     return figures
 
 
 def _latencies(experiment: Any) -> list[float]:
+    return experiment.memo.get("latencies", lambda: _time(experiment))
+
+
+def _time(experiment: Any) -> list[float]:
     """The best time of the float and of the quantized model on one sample, run by turns."""
     feed = next(iter(experiment.samples.head(1).batches())).feed
     sessions = experiment.prepared.session, experiment.quantized.session
@@ -167,3 +172,16 @@ def float_kernels(view: View) -> Iterator[Finding]:
         text = f"ONNX Runtime has no integer kernel for {_listed(slow)} with this scheme: smaller, but no faster."
         line = "" if experiment.prepared.imported else _line(experiment, "skip", slow)
         yield Finding(f"{text} Where size does not matter, float is as fast and exact.", line, "info", tuple(slow))
+
+
+@findings("speed", order=40, when=lambda experiment: has_kernels(experiment) and has_reference(experiment))
+def no_faster(view: View) -> Iterator[Finding]:
+    before, after = _latencies(view.experiment)
+    if after > before:
+        text = f"On this CPU it is slower than float: {after * 1e3:.3g} ms a sample against {before * 1e3:.3g}."
+        if before < SMALL_MODEL_SECONDS:
+            yield Finding(
+                f"{text} In a model this small, converting to and from integers can outweigh the gain.", tone="info"
+            )
+        else:
+            yield Finding(f"{text} Look for layers that have no integer kernel.", "bench.layers()")

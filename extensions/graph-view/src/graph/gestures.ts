@@ -57,12 +57,15 @@ export class Gestures {
     return [event.clientX - x, event.clientY - y];
   }
 
-  /** The wheel scrolls the page, until a click has given the graph the focus. */
+  /** The wheel scrolls the page, unless a click has given the graph the focus and there is more of it that way. */
   private wheel(event: WheelEvent): void {
     const zooms = event.ctrlKey || event.metaKey;
-    if (!zooms && document.activeElement !== this.stage) return;
-    event.preventDefault();
     const { camera } = this.view;
+    const [{ y, h }, { bounds }] = [camera.window, this.view.arrangement];
+    const more = event.deltaY > 0 ? y + h < bounds.y + bounds.h : y > bounds.y;
+    const sideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
+    if (!zooms && (document.activeElement !== this.stage || !(more || sideways))) return;
+    event.preventDefault();
     const unit = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 24;
     this.view.move(() => {
       if (zooms) camera.zoomAt(Math.exp(-Math.atan((event.deltaY * unit) / 20) / 5), ...this.at(event));

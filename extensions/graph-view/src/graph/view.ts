@@ -25,6 +25,16 @@ export function firstPosition(scene: Scene): Position {
   return { camera: new Camera(), open, breaks: [], moved: false };
 }
 
+/** The same place in a scene that differs only a little, as the Q/DQ graph does after a click. */
+export function carriedPosition(scene: Scene, { tree, position }: GraphView): Position | undefined {
+  const similar = scene.name === tree.scene.name && Math.abs(scene.nodes.length / tree.scene.nodes.length - 1) < 0.25;
+  const lastRow = scene.groups[0].rows.reduce((most, row) => Math.max(most, row), 0);
+  if (!similar || !position.moved || position.breaks.some((row) => row > lastRow)) return undefined;
+  const names = new Set([...position.open].map((group) => tree.item(group).name));
+  const open = new Set(scene.groups.flatMap((group, index) => (names.has(group.name) ? [~index] : [])));
+  return { ...position, open, camera: Object.assign(new Camera(), position.camera) };
+}
+
 export class GraphView {
   readonly tree: Tree;
   readonly camera: Camera;
