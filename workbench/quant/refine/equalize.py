@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench import jobs
-from workbench.graph.layers import Layer
 from workbench.graph.model import Model
-from workbench.graph.nodes import constant, dims, name_of
+from workbench.graph.nodes import constant, dims
 from workbench.quant.plan import Decision, Plan, Site
 from workbench.quant.refine.channels import FreeChannels, along, free_channels, widths
-from workbench.quant.refine.editing import Editor, Slot, owns_weights
-from workbench.quant.stats import Stats
+from workbench.quant.refine.editing import Editor, owns_weights
+from workbench.quant.stats import Channels, Stats
 
 _SMALLEST_SHARE = 1e-8
-K, W, R = 0.5, 1, 0
+_TINY = 1e-30
+_ENOUGH_ACTIVE = 500
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def equalize(model: Model, stats: Stats, freedom: Freedom, strength: float) -> E
     for slot in dict.fromkeys((*free.writers, *free.readers)):
         jobs.checkpoint()
         change = factors[free.readers.get(slot, 0)] / factors[free.writers.get(slot, 0)]
-        array = _stored(editor, slot) * change
+        array = _stored(editor.nodes[slot[0]], slot[1]) * change
         editor.set_constant(slot, array)
         size += array.nbytes
     by_tensor = {name: np.asarray(factors[numbers]) for name, numbers in free.tensors.items()}
@@ -113,41 +114,51 @@ def _may_scale(model: Model, plan: Plan, name: str, sites: list[Site]) -> bool:
 
 def _factors(model: Model, stats: Stats, free: FreeChannels, strength: float) -> np.ndarray:
     """`range ** strength / weight ** (1 - strength)` by number, both as shares of the largest beside them."""
-    ranges, weights = np.zeros(free.count), np.zeros(free.count)
+    gains, ranges, weights = np.zeros((3, free.count))
+    for (name, index), numbers in free.writers.items():
+        if index == 1 and name in model.layers:
+            sizes = _largest(np.abs(_stored(model.layers[name].node, 1)), numbers.shape)
+            np.fmax.at(gains, numbers.ravel(), np.minimum(sizes.ravel() / max(np.median(sizes), _TINY), 1))
     for name, numbers in free.tensors.items():
         channels, rank = name in stats and stats[name].channels, len(dims(model.values[name]) or ())
         if not channels or not rank or not stats[name].finite:
             continue
-        peaks = np.maximum(-channels.low, channels.high).astype(np.float64)
-        if (vector := along(numbers, channels.axis - rank, peaks.size)) is not None and peaks.any():
-            # Nothing is known of a channel that was never active, so it is treated as an ordinary one.
-            np.maximum.at(ranges, vector, np.where(peaks > 0, peaks, np.median(peaks[peaks > 0])) / peaks.max())
+        if (vector := along(numbers, channels.axis - rank, channels.low.size)) is not None:
+            np.fmax.at(ranges, vector, _range_shares(channels, gains[vector]))
     for (name, _), numbers in free.readers.items():
-        layer = model.layers[name]
-        if layer.kind != "DepthwiseConv":
-            shares = _weight_shares(layer, numbers.shape)
-            np.maximum.at(weights, numbers.ravel(), shares.ravel())
+        if (layer := model.layers[name]).kind != "DepthwiseConv":
+            sizes = np.abs(_stored(layer.node, 1))
+            others = tuple(axis for axis in range(sizes.ndim) if axis != layer.weight_axis)
+            sizes /= sizes.max(others, keepdims=True).clip(_TINY)
+            np.fmax.at(weights, numbers.ravel(), _largest(sizes, numbers.shape).ravel())
     known = ranges > 0
     ranges = ranges.clip(_SMALLEST_SHARE)
-    # A depthwise layer has a scale for each input channel, so its weights lose nothing, whatever the factors.
-    weights = np.where(weights > 0, weights.clip(_SMALLEST_SHARE) ** W, ranges**-K)
+    # A depthwise layer can have a scale for each input channel, so it takes more than its share of the burden.
+    weights = np.where(weights > 0, weights.clip(_SMALLEST_SHARE), ranges**-0.5)
     factors = np.where(known, ranges**strength / weights ** (1 - strength), 1)
     factors[0] = 1
     return factors.astype(np.float32)
 
 
-def _weight_shares(layer: Layer, shape: tuple[int, ...]) -> np.ndarray:
-    """By input channel, how much of their grids the weights that read it use."""
-    sizes = np.abs(constant(layer.weight))  # type: ignore[arg-type]
-    others = tuple(axis for axis in range(sizes.ndim) if axis != layer.weight_axis)
-    sizes /= sizes.max(others, keepdims=True).clip(np.finfo(np.float32).tiny)
-    if R:
-        r = np.sqrt((sizes**2).mean(tuple(axis for axis in range(sizes.ndim) if shape[axis] == 1), keepdims=True))
-        return np.nan_to_num(r / r.max())
-    return np.nan_to_num(sizes.max(tuple(axis for axis in range(sizes.ndim) if shape[axis] == 1), keepdims=True))
+def _range_shares(channels: Channels, gains: np.ndarray) -> np.ndarray:
+    """Each channel's range over the widest.
+
+    A channel that was seldom active has not shown its range, and would be clipped on new data if it were stretched
+    to fill the grid. So it counts as wide, unless `gains` shows that its weights are smaller than is usual.
+    """
+    peaks = np.maximum(-channels.low, channels.high).astype(np.float64)
+    shares = peaks / max(peaks.max(), _TINY)
+    # For values that are never negative, this is about how many of them are not zero.
+    active = channels.total**2 / np.maximum(channels.squares, _TINY)
+    trust = np.where(channels.low < 0, 1, np.minimum(active / min(channels.count / 10, _ENOUGH_ACTIVE), 1))
+    return shares**trust * np.maximum(shares, gains) ** (1 - trust)
 
 
-def _stored(editor: Editor, slot: Slot) -> np.ndarray:
-    array = constant(editor.nodes[slot[0]].inputs[slot[1]])
+def _largest(sizes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return sizes.max(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def _stored(node: ir.Node, index: int) -> np.ndarray:
+    array = constant(node.inputs[index])
     assert array is not None
     return array

@@ -15,8 +15,6 @@ from workbench.quant.grids import has_plain_bias
 from workbench.quant.refine.moments import Features, Moments
 from workbench.quant.scheme import Scheme
 
-D1, D2 = 0.25, 0.01
-
 _SHRINKS = np.geomspace(1, 0.2, 16).astype(np.float32)
 _STRETCHES = (1.0, 1.1, 1.25)
 """Feedback pushes weights outward, so on a coarse grid ranges somewhat wider than nearest rounding's are tried."""
@@ -166,7 +164,7 @@ def _hessian(covariance: np.ndarray, gains: np.ndarray, mean: np.ndarray | None,
     hessian *= gains[:, None]
     variance = hessian.diagonal(0, 1, 2).clip(0)
     typical = variance.mean(1, keepdims=True)
-    damping = variance * D1 * width / max(count, 1) + typical * (D2 + 1 / max(count, 1))
+    damping = variance * (width / 4 / max(count, 1)) + typical * (0.01 + 1 / max(count, 1))
     if mean is not None:
         hessian += mean[:, :, None] * mean[:, None]
         damping += 1e-4 * (mean**2).mean(1, keepdims=True)

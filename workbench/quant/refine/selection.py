@@ -14,7 +14,7 @@ from workbench.graph.model import Model
 from workbench.graph.nodes import name_of
 from workbench.quant.calibrators import MSE, Calibrator, MinMax, Percentile
 from workbench.quant.quantized import Quantized
-from workbench.quant.recipe import Recipe
+from workbench.quant.recipe import DEFAULT_CALIBRATOR, Recipe
 from workbench.quant.refine.refiner import Refiner
 from workbench.quant.refinements import CorrectBias, Equalize, OptimizeRounding, Refinement, Trial
 from workbench.runtime.compare import Sqnr
@@ -23,7 +23,7 @@ from workbench.runtime.session import Runtime, Session
 Step = Refinement | Calibrator
 
 _STRENGTHS = (0.75,)
-_CALIBRATORS = (MSE(), MinMax(), Percentile(99.999), Percentile(99.99))
+_CALIBRATORS = (DEFAULT_CALIBRATOR, MSE(), MinMax(), Percentile(99.999))
 _LEAST_GAIN_DB = 0.05
 _DECIDING_OPS = ("ArgMax", "Cast", "Identity", "Softmax")
 
