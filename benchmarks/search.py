@@ -24,7 +24,7 @@ def cpu_seconds():
 
 
 def published(name, minimize):
-    totals = vela.run(corpus.tiny_file(f"{name}.int8.tflite").read_bytes(), TARGET).totals
+    totals = vela.run_vela(corpus.tiny_file(f"{name}.int8.tflite").read_bytes(), TARGET).totals
     return float(totals["cycles_total"]) if minimize == "cycles" else 1024 * float(totals["off_chip_flash_memory_used"])
 
 

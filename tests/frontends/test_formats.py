@@ -52,6 +52,13 @@ def test_tflite_is_known_by_its_content(tmp_path):
     assert wb.op_frequencies(tmp_path / "model.bin")["Conv"] == wb.op_frequencies(content)["Conv"] == 9
 
 
+@pytest.mark.parametrize("name", corpus.TINY)
+def test_the_published_float_tflite_files_compile_for_the_npu(name):
+    data = corpus.model(name).read_calibration(16)
+    bench = wb.load(corpus.tiny_file(f"{name}.float.tflite"), data, target="ethos-u55-128", threads=1)
+    assert bench.compile().cpu_ops == []
+
+
 def test_onnx_needs_no_framework():
     code = (
         f"import sys, workbench as wb; wb.load({str(demo.MODEL)!r}).plan;"

@@ -146,6 +146,27 @@ def test_a_keras_2_file_with_slashes_in_its_names(tmp_path):
     assert_same_outputs(bench, model(IMAGES), IMAGES)
 
 
+def test_a_keras_2_file_with_bare_operators(tmp_path):
+    def op(name, function, *call):
+        config = {"name": name, "trainable": True, "dtype": "float32", "function": function}
+        return {"class_name": "TFOpLambda", "config": config, "name": name, "inbound_nodes": [list(call)]}
+
+    x = keras.Input((4,), name="x")
+    model = keras.Model(x, layers.Dense(4, name="dense")(x))
+    model.save(tmp_path / "old.h5")
+    with h5py.File(tmp_path / "old.h5", "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        config["config"]["layers"] += [
+            op("tf.__operators__.add", "__operators__.add", "dense", 0, 0, {"y": ["x", 0, 0], "name": None}),
+            op("tf.math.subtract", "math.subtract", "_CONSTANT_VALUE", -1, 1.0, {"y": ["tf.__operators__.add", 0, 0]}),
+            op("tf.nn.relu", "nn.relu", "tf.math.subtract", 0, 0, {}),
+        ]
+        config["config"]["output_layers"] = [["tf.nn.relu", 0, 0]]
+        file.attrs["model_config"] = json.dumps(config)
+    x = RNG.normal(size=(5, 4)).astype(np.float32)
+    assert_same_outputs(wb.load(tmp_path / "old.h5"), np.maximum(1 - (model(x) + x), 0), x)
+
+
 @pytest.mark.parametrize("name", corpus.TINY)
 def test_the_published_h5_models_compile_for_the_npu(name):
     known = corpus.model(name)

@@ -105,6 +105,16 @@ def test_single_samples_get_a_batch_axis():
     assert_same_outputs(bench, model(x), x)
 
 
+def test_token_inputs_need_no_data_and_a_mask_is_not_taken_for_labels():
+    class Bag(nn.Embedding):
+        def forward(self, ids, mask=None):
+            return (super().forward(ids) * (1 if mask is None else mask[..., None])).sum(1)
+
+    model, ids, mask = Bag(9, 4), torch.randint(9, (3, 5)), torch.randint(2, (3, 5))
+    assert_same_outputs(wb.load(model, input_shapes=[None, 5]), model(ids), ids)
+    assert_same_outputs(wb.load(model, [(ids, mask)]), model(ids, mask), ids, mask)
+
+
 def test_each_mistake_is_named():
     class Branching(nn.Module):
         def forward(self, x):

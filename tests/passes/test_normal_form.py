@@ -91,6 +91,13 @@ def test_the_upgrade_reaches_subgraphs_and_copies_no_weights():
     assert result.values["w"].const_value is model.values["w"].const_value
 
 
+@pytest.mark.parametrize("opset", [17, 21])
+def test_the_runtimes_own_qdq_ops_become_the_standard_ones(opset):
+    body = "q = com.microsoft.QuantizeLinear(x, s, z) d = com.microsoft.DequantizeLinear(q, s, z) y = Relu(d)"
+    result = rewritten(parse(IMAGE, body, opset, s=1e-3, z=np.int16(5)), tolerance=0).model
+    assert result.is_quantized and result.values["d"].shape == (1, 2, 5, 7)
+
+
 def test_float16_runs_in_float32_behind_the_same_interface():
     body = "c = Conv(x, w) k = Constant<value = float16 {15360}>() f = Cast<to=1>(c) h = Cast<to=10>(f) y = Max(h, k)"
     signature = "(float16[1,2,5,7] x) => (float16[1,2,5,7] y, float16[1,2,5,7] c)"

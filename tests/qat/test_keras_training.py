@@ -72,7 +72,9 @@ def test_what_was_trained_is_what_is_exported(target, recipe, options):
 
 
 def test_checkpoints_reload(tmp_path):
-    bench = wb.load(keras_models.mobile(), IMAGES, recipe=FOUR_BITS, threads=1)
+    body = [layers.Conv2D(4, 3, use_bias=False), layers.BatchNormalization(), layers.ReLU(), layers.Flatten()]
+    original = keras_models.randomized(keras.Sequential([keras.Input((12, 12, 3)), *body, layers.Dense(3)]))
+    bench = wb.load(original, IMAGES, recipe=FOUR_BITS, threads=1)
     model, fresh = train(bench.trainable(learn_ranges=True), IMAGES, eager=False), bench.trainable(learn_ranges=True)
     model.save(tmp_path / "trained.keras")
     model.save_weights(tmp_path / "trained.weights.h5")

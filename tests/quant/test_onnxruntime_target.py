@@ -139,3 +139,11 @@ def test_a_fixed_range_replaces_the_calibrators():
 def test_size_is_bytes_on_disk(tmp_path):
     result = quantized(wb.Recipe())
     assert result.save(tmp_path / "a folder" / "模型.onnx").stat().st_size == result.size_bytes
+
+
+def test_a_dense_layer_keeps_its_16_bits_in_a_default_session():
+    net, x = Net(), samples(64)
+    model = net.model(net.dense(net.input([1, 64]), 64, 32))
+    result = quantized(wb.Recipe().quantize(activations=wb.Scheme(bits=16)), model, x)
+    result.validate()
+    assert decibels(*(run(result.to_proto(), x, optimize)[0] for optimize in (False, True))) > 80

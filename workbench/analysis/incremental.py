@@ -72,8 +72,8 @@ class Runner:
         steps = {index: self._session(segments[index]) for index in range(start, len(segments))}
         gathered: dict[int, list[Tensors]] = {index: [] for index in steps}
         outputs: Outputs = {}
-        batches = jobs.progress(samples.batches, "Evaluating", samples.count, lambda batch: batch.count)
-        for batch, state in zip(batches, states, strict=True):
+        for batch, state in zip(samples.batches, states, strict=True):
+            jobs.checkpoint()
             for index, session in steps.items():
                 known = {**batch.feed, **state}
                 known |= session.run({name: known[name] for name in map(name_of, segments[index].inputs)})

@@ -6,7 +6,7 @@ AveragePool with `ceil_mode`. Nothing here is shared with the code that the swee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ def _pads(attributes: Attributes, total: np.ndarray) -> tuple[np.ndarray, np.nda
     return modes.get(attributes.get("auto_pad", b""), (explicit[0], explicit[1]))
 
 
-def _cells(first: Sequence[int], step: Sequence[int], count: Sequence[int]) -> tuple[Any, ...]:
+def _cells(first: Iterable[int], step: Iterable[int], count: Iterable[int]) -> tuple[Any, ...]:
     return ..., *(slice(a, a + s * n, s) for a, s, n in zip(first, step, count, strict=True))
 
 

@@ -38,7 +38,11 @@ def ask_tensorflow(calls: Sequence[TensorFlow], purpose: str) -> list[np.ndarray
     with tempfile.TemporaryDirectory(prefix="workbench-tensorflow-") as scratch:
         questions, answers = Path(scratch, "calls"), Path(scratch, "answers")
         questions.write_bytes(pickle.dumps([call._call for call in calls]))
-        command = [sys.executable, "-P", str(Path(__file__).with_name("tensorflow_worker.py")), questions, answers]
+        command = [
+            sys.executable,
+            "-P",
+            *map(str, (Path(__file__).with_name("tensorflow_worker.py"), questions, answers)),
+        ]
         done = subprocess.run(command, env=os.environ | settings, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

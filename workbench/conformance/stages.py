@@ -128,7 +128,7 @@ class _Run:
 
     def with_vela(self) -> Check:
         compiled = npu.compile_model(self.model, self.target)
-        self.record.vela = compiled.scheduled and compiled.scheduled.tflite
+        self.record.vela = compiled.scheduled.tflite if compiled.scheduled else None
         self._place(dict(compiled.placements))
         return _PASSED
 

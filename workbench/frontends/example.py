@@ -65,7 +65,10 @@ def arrays_by_name(example: Any, names: Sequence[str], required: int) -> dict[st
     elif isinstance(example, tuple | list):
         if isinstance(example[0], Mapping | tuple | list):
             return arrays_by_name(example[0], names, required)
-        found = dict(zip(names[: max(required, 1)], example, strict=False))
+        # What follows the required inputs is the labels, unless the model can take a mask there.
+        count = max(required, 1)
+        count += len(example) > count < len(names) and "mask" in names[count] and np.ndim(example[count]) > 1
+        found = dict(zip(names[:count], example, strict=False))
     else:
         found = {names[0]: example}
     if len(found) < required:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench.errors import ModelError
+from workbench.graph import nodes
+from workbench.graph.layers import WEIGHTED_KINDS, kind_of
 from workbench.graph.model import Model
 from workbench.runtime.session import Runtime, Session
 
@@ -15,6 +18,19 @@ CALL = "workbench.call"
 
 # Summation order moves outputs by about 1e-6 of their range. A wrong conversion moves them by far more than this.
 _TOLERANCE = 2e-3
+_PLUMBING = (
+    "Cast", "CastLike", "Concat", "Constant", "Expand", "Identity", "Pad", "Reshape", "Shape", "Slice", "Squeeze",
+    "Transpose", "Unsqueeze",
+)  # fmt: skip
+
+
+def set_class(members: Sequence[ir.Node], class_name: str) -> None:
+    """Give the class to the nodes that do a layer's work. If that is one node, it will take the layer's name."""
+    weighted = [node for node in members if kind_of(node) in (*WEIGHTED_KINDS, "GRU", "LSTM", "RNN")]
+    real = [node for node in members if node.outputs[0].dtype != ir.DataType.INT64]
+    computing = [node for node in real if node.op_type not in _PLUMBING]
+    for node in weighted or computing or (real or members)[-1:]:
+        node.metadata_props[nodes.SOURCE_CLASS] = class_name
 
 
 def check_outputs(model: Model, feed: Mapping[str, np.ndarray], expected: Sequence[np.ndarray], framework: str) -> None:

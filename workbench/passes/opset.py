@@ -24,14 +24,17 @@ Adapter = Callable[[Rewriter, ir.Node], None]
 def upgrade_opset(rewriter: Rewriter) -> None:
     """Each op of an older opset → its form in opset 21, with the same result."""
     imports = rewriter.model.opset_imports
-    old = imports.get("", 0)
-    if old >= OPSET:
-        return
-    imports[""] = OPSET
-    rewriter.rewrote(rewriter.model.graph.outputs[0], f"opset {old} → {OPSET}")
-    upgrade_nodes(rewriter, rewriter.nodes(), old, OPSET)
-    if len(rewriter.rewrites) > 1 and any(node.outputs[0].shape is None for node in rewriter.nodes()):
+    # ONNX Runtime's quantizer writes these for 16 and 4 bits, which the standard ops take since opset 21.
+    for node in rewriter.nodes(*(f"com.microsoft.{op}" for op in nodes.QDQ_OPS)):
+        node.domain = ""
+        rewriter.rewrote(node, f"com.microsoft.{node.op_type} → the standard op")
+    if (old := imports.get("", 0)) < OPSET:
+        imports[""] = OPSET
+        upgrade_nodes(rewriter, rewriter.nodes(), old, OPSET)
+    if rewriter.rewrites and any(node.outputs[0].shape is None for node in rewriter.nodes()):
         infer_shapes(rewriter.model)
+    if old < OPSET:
+        rewriter.rewrote(rewriter.model.graph.outputs[0], f"opset {old} → {OPSET}")
 
 
 def upgrade_nodes(rewriter: Rewriter, graph_nodes: Iterable[ir.Node], old: int, new: int) -> None:

@@ -38,11 +38,11 @@ def trainable(
         source: `original` as it was loaded.
         feed: One small batch, to check on that each quantizer meets the tensor it is meant for.
     """
-    model = open_model(original)
+    model: Any = open_model(original)
     if is_instance(model, "torch.nn", "Module") or is_instance(model, "torch.export", "ExportedProgram"):
         from workbench.qat.torch.training import make_trainable
     elif is_instance(model, "keras", "Layer"):
-        from workbench.qat.keras.training import make_trainable  # type: ignore[assignment]
+        from workbench.qat.keras.training import make_trainable
     else:
         raise ModelError(
             f"'{source.name}' can't be trained: it was not loaded from PyTorch or Keras. Pass wb.load the "

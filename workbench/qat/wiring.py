@@ -142,7 +142,7 @@ class _Wirer:
             self._on_grid[site.tensor] = site.grid
         if weights := decision.site("weight"):
             reads = decision.site("input") if decision.integer_bias else None
-            self._place_weights(layer, weights, numbers[weights], reads and numbers[reads])
+            self._place_weights(layer, weights, numbers[weights], None if reads is None else numbers[reads])
 
     def _quantizer(self, site: Site) -> int:
         scheme, grid = site.scheme, site.grid

@@ -68,6 +68,9 @@ class _Writer:
             self._store_bias(layer.name, bias_slot, bias, self.encodings[reads.key], self.encodings[weights.key])
         for index in range(len(node.inputs)) if guarded else ():
             self._guard(node, index)
+        if layer.kind == "Dense" and reads and weights and reads.scheme.bits == 16 and not self.plan.target.compiles:
+            # Seeing integer weights, ONNX Runtime would pick a kernel that rounds the input to 8 bits.
+            self._guard(node, weights.index, always=True)
         for site, value in outputs:
             self._quantize_output(site, value)
         if layer.op == "AveragePool" and set(attribute(node, "dilations", ())) == {1}:
@@ -113,10 +116,10 @@ class _Writer:
         in_node_bias = layer.op in ("Conv", "ConvTranspose", "Gemm") and nodes.input_of(layer.node, 2) is not None
         return in_node_bias and not target.compiles and (weights is None or weights.scheme.bits == 16)
 
-    def _guard(self, node: ir.Node, index: int) -> None:
+    def _guard(self, node: ir.Node, index: int, always: bool = False) -> None:
         """Put a one-input Sum before the node. Unlike Identity, the runtime does not see through it."""
         value = node.inputs[index]
-        if value is not None and value in self.on_grid and node.graph is self.model.graph:
+        if value is not None and (always or value in self.on_grid) and node.graph is self.model.graph:
             if ("guard", value) not in self.made:
                 self.made["guard", value] = self._node("Sum", [value], f"{node.name}/float", node.prepend, value)
             node.replace_input_with(index, self.made["guard", value])

@@ -97,7 +97,7 @@ class _Reader:
         if node.op_type == "Gather":
             dq, integers, wanted_axis = _only_reader(node.outputs[0], DQ), constant(node.inputs[0]), 1
         else:
-            dq = _producer(input_of(node, site.index), DQ)
+            dq = _producer(_unguarded(input_of(node, site.index)), DQ)
             integers, wanted_axis = constant(dq.inputs[0]), _output_channel_axis(node, site.index)
         self._parameters(site, dq)
         _expect(integers is not None, "is not stored as integers")

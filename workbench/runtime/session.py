@@ -78,13 +78,17 @@ class Session:
             model.graph.outputs.extend(wanted)
         self._weights = _weights_as_inputs(model.graph) if large else {}
         self.outputs = [name_of(value) for value in model.outputs]
+        options, types = options or runtime.options(optimize), _activation_types(model)
+        if types & {ir.DataType.INT16, ir.DataType.UINT16}:
+            # By default, a dense layer with int8 weights and no integer kernel rounds its input to 8 bits.
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # From opset 21, this optimiser writes int8 quantizers that the next one turns into an invalid graph.
-        faulty = ["QDQPropagationTransformer"] if model.opset >= 21 and _has_int8_activations(model) else []
+        faulty = ["QDQPropagationTransformer"] if model.opset >= 21 and ir.DataType.INT8 in types else []
         content = model.to_proto().SerializeToString()
         try:
             self._session = ort.InferenceSession(
                 content,
-                options or runtime.options(optimize),
+                options,
                 list(runtime.providers),
                 enable_fallback=False,
                 disabled_optimizers=faulty,
@@ -116,6 +120,5 @@ def _weights_as_inputs(graph: ir.Graph) -> dict[str, np.ndarray]:
     return weights
 
 
-def _has_int8_activations(model: Model) -> bool:
-    quantizers = (node for node in model.graph.all_nodes() if node.op_type == "QuantizeLinear")
-    return any(node.outputs[0].dtype == ir.DataType.INT8 for node in quantizers)
+def _activation_types(model: Model) -> set[ir.DataType | None]:
+    return {node.outputs[0].dtype for node in model.graph.all_nodes() if node.op_type == "QuantizeLinear"}

@@ -41,6 +41,7 @@ def _activation(op: Op, function: str, input: Sizes, values: tuple[float, float]
     op.node(op_type, op.input(input, *values), *limits, *slopes, **attributes)
 
 
+_MAP = (1, 8, 12, 12)
 _SOFTMAX_FAULT = Expected(
     "LiteRT's 16-bit Softmax takes its exponentials from a table that ends at -10.",
     lambda case: case.mode == "16x8" and case.reach > 5,
@@ -68,7 +69,6 @@ _ACTIVATION_FAULTS = [
         within=6,
     ),
 ]
-_MAP = (1, 8, 12, 12)
 _IMAGE = (1, 4, 5, 6)
 _PLAIN = {"right_is": ["an input", "constant"], "gain": 1.0, "activation": "none"}
 _BROADCASTS = [

@@ -29,6 +29,8 @@ _KERAS_2_ONLY = {
     "SimpleRNN": ("time_major",),
 }
 """Arguments that Keras 2 wrote, although they did nothing at their defaults, and that Keras 3 rejects."""
+_MERGES = {"__operators__.add": "Add", "math.add": "Add", "math.multiply": "Multiply", "math.subtract": "Subtract"}
+_ACTIVATIONS = {"nn.relu": "relu", "nn.relu6": "relu6", "math.sigmoid": "sigmoid", "math.tanh": "tanh"}
 
 
 def read_keras(path: Path) -> keras.Model:
@@ -103,6 +105,8 @@ def _modernize(entry: dict[str, Any], path: Path) -> None:
     kind, config = entry["class_name"], entry.get("config")
     if not isinstance(config, dict):
         return
+    if kind == "TFOpLambda" and _as_layer(entry):
+        kind = entry["class_name"]
     if kind in ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer") or config.get("time_major"):
         raise ModelError(
             f"{path} has the {kind} layer {config.get('name')!r}, which Keras 3 can't rebuild. Load the file with "
@@ -113,6 +117,32 @@ def _modernize(entry: dict[str, Any], path: Path) -> None:
     if kind == "BatchNormalization" and isinstance(config.get("axis"), list) and len(config["axis"]) == 1:
         config["axis"] = config["axis"][0]
     _without_slashes(entry)
+
+
+def _as_layer(entry: dict[str, Any]) -> bool:
+    """Turn a bare `x + y`, `x * 2` or `tf.nn.relu(x)` of Keras 2 into the layer that does the same, if there is one."""
+    function, calls = entry["config"].get("function"), entry.get("inbound_nodes", ())
+    if len(calls) != 1 or not isinstance(calls[0][0], str):
+        return False
+    *first, options = calls[0]
+    operands = [first[2] if first[0] == "_CONSTANT_VALUE" else first, *([options["y"]] if "y" in options else [])]
+    tensors = [each for each in operands if isinstance(each, list) and each and isinstance(each[0], str)]
+    numbers = [each for each in operands if isinstance(each, int | float)]
+    config: dict[str, Any]
+    if function in _ACTIVATIONS and options.keys() <= {"name"}:
+        kind, config = "Activation", {"activation": _ACTIVATIONS[function]}
+    elif function in _MERGES and len(tensors) == 2:
+        kind, config = _MERGES[function], {}
+    elif function in _MERGES and len(tensors) == len(numbers) == 1:
+        sign = 1 if operands[0] is tensors[0] else -1
+        terms = {"Add": (1, numbers[0]), "Multiply": (numbers[0], 0), "Subtract": (sign, -sign * numbers[0])}
+        scale, offset = terms[_MERGES[function]]
+        kind, config = "Rescaling", {"scale": scale, "offset": offset}
+    else:
+        return False
+    entry.update(class_name=kind, inbound_nodes=[[[*tensor, {}] for tensor in tensors]])
+    entry["config"] = {"name": entry["config"]["name"], **config}
+    return True
 
 
 def _without_slashes(entry: dict[str, Any]) -> None:

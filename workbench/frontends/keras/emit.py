@@ -14,7 +14,6 @@ from workbench.frontends.example import InputSpec
 from workbench.frontends.keras import tracing
 from workbench.frontends.keras.steps import Operand, Program, Slot, Step, stored
 from workbench.graph import names, nodes
-from workbench.graph.layers import WEIGHTED_KINDS, kind_of
 
 _ANY_LAYOUT = (
     "Add", "Clip", "Concat", "Div", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mul", "Relu",
@@ -137,9 +136,7 @@ class _Writer:
         for node in members:
             self._append(node)
         if isinstance(step.layer, keras.Layer) and not any(nodes.SOURCE_CLASS in n.metadata_props for n in members):
-            weighted = [node for node in members if kind_of(node) in WEIGHTED_KINDS]
-            for node in weighted or [node for node in members if node.op_type != "Transpose"][-1:]:
-                node.metadata_props[nodes.SOURCE_CLASS] = type(step.layer).__name__
+            origin.set_class(members, type(step.layer).__name__)
         for slot, value in zip(step.outputs, outputs, strict=True):
             self.forms[slot] = {False: replaced.get(value, value)}
 

@@ -98,7 +98,7 @@ def _upsampling(to: Lowering, x: Slot) -> Slot | None:
         "bilinear": {"mode": "linear", "coordinate_transformation_mode": "half_pixel"},
     }.get(to.layer.interpolation)
     constants = (None, np.array([1, 1, *to.layer.size], np.float32))
-    fields = {"attributes": attributes, "constants": constants, "spatial": to.channels_last}
+    fields: dict[str, Any] = {"attributes": attributes, "constants": constants, "spatial": to.channels_last}
     return to.add("Resize", to.layer.call, x, **fields) if attributes else None
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -26,7 +26,7 @@ class Slot:
         return cls(tuple(tensor.shape), "float32" if "float" in tensor.dtype else tensor.dtype)
 
 
-Operand = Slot | keras.Variable | np.ndarray | None
+Operand: TypeAlias = Slot | keras.Variable | np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)

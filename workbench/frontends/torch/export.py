@@ -10,6 +10,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,17 +30,12 @@ from workbench.frontends.example import BATCH, InputSpec, describe_inputs
 from workbench.frontends.from_onnx import InputShapes
 from workbench.frontends.torch.calls import Address, Interceptor, copy_module, function_name
 from workbench.graph import names, nodes
-from workbench.graph.layers import WEIGHTED_KINDS, kind_of
 from workbench.graph.model import Model
 
 OPSET = 20
 """The first with Gelu."""
 _NO_LAYER = re.compile(r"_empty_nn_module_stack|\bparametrizations\.|workbench\.qat\.torch\.quantizer")
 """Modules, by path or class, whose ops belong to the module around them."""
-_PLUMBING = (
-    "Cast", "CastLike", "Concat", "Constant", "Expand", "Identity", "Pad", "Reshape", "Shape", "Slice", "Squeeze",
-    "Transpose", "Unsqueeze",
-)  # fmt: skip
 
 
 def load_module(module: nn.Module, input_shapes: InputShapes | None, example: object) -> Model:
@@ -51,7 +47,11 @@ def load_module(module: nn.Module, input_shapes: InputShapes | None, example: ob
         )
     module = unwrapped(module)
     inputs = what, *_parameters(module), input_shapes, example
-    return export_module(module, describe_inputs(*inputs), describe_inputs(*inputs, single=True))
+    specs = describe_inputs(*inputs)
+    if example is not None:
+        return export_module(module, specs, describe_inputs(*inputs, single=True))
+    as_tokens = [replace(spec, dtype=np.dtype(np.int64)) if len(spec.dims) == 2 else spec for spec in specs]
+    return export_module(module, specs, as_tokens)
 
 
 def export_module(module: nn.Module, *readings: Sequence[InputSpec]) -> Model:
@@ -60,7 +60,7 @@ def export_module(module: nn.Module, *readings: Sequence[InputSpec]) -> Model:
     specs, feed, expected = _first_that_runs(own, readings)
     _Labeller().attach(own)
     args, kwargs = arguments(own, feed)
-    free = torch.export.ShapesCollection()
+    free: Any = torch.export.ShapesCollection()
     for spec, tensor in zip(specs, (*args, *kwargs.values()), strict=True):
         free[tensor] = {axis: Dim.AUTO for axis, dim in enumerate(spec.dims) if not isinstance(dim, int)}
     with _exporting(what):
@@ -263,12 +263,12 @@ def _label(model: ir.Model, fx_nodes: Mapping[str, torch.fx.Node]) -> None:
             visits[visit, path, class_path.rpartition(".")[2]].append(node)
     containers = {scope for _, path, _ in visits for scope in names.scopes(path)}
     for (_, path, class_name), members in visits.items():
-        weighted = [node for node in members if kind_of(node) in WEIGHTED_KINDS]
-        computing = [node for node in members if node.op_type not in _PLUMBING]
-        for node in () if path in containers else weighted or (computing or members)[-1:]:
-            node.metadata_props[nodes.SOURCE_CLASS] = class_name
-    for owner in (model, model.graph, *nodes.all_values(model)):
-        owner.metadata_props.clear()
+        if path not in containers:
+            origin.set_class(members, class_name)
+    for metadata in (model.metadata_props, model.graph.metadata_props):
+        metadata.clear()
+    for value in nodes.all_values(model):
+        value.metadata_props.clear()
 
 
 def _tensors(structure: Any) -> list[torch.Tensor]:
@@ -292,7 +292,7 @@ def _name_axes(model: ir.Model, wanted: Mapping[str, Sequence[int | str | None]]
     for value in model.graph.inputs:
         for axis, dim in enumerate(value.shape or ()):
             if isinstance(dim, ir.SymbolicDim) and dim.value:
-                given = wanted[value.name][axis] if value.name in wanted else None
+                given = wanted[nodes.name_of(value)][axis] if value.name in wanted else None
                 default = f"{value.name}_{axis}" if axis else BATCH
                 renamed.setdefault(dim.value, given if isinstance(given, str) else default)
 

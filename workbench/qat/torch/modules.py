@@ -35,7 +35,7 @@ class QuantModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class QuantLinear(QuantModule, nn.Linear):  # type: ignore[misc]
+class QuantLinear(QuantModule, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return nn.functional.linear(self.input_quantizer(input), self.weight_quantizer(self.weight), self.bias)
 
@@ -58,25 +58,25 @@ class _QuantConvTranspose(QuantModule):
         return convolve(*operands, self.stride, self.padding, extra, self.groups, self.dilation)
 
 
-class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]
+class QuantConv1d(_QuantConv, nn.Conv1d):
     pass
 
 
-class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
+class QuantConv2d(_QuantConv, nn.Conv2d):
     pass
 
 
-class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc]
+class QuantConv3d(_QuantConv, nn.Conv3d):
     pass
 
 
-class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
+class QuantConvTranspose1d(_QuantConvTranspose, nn.ConvTranspose1d):
     pass
 
 
-class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
+class QuantConvTranspose2d(_QuantConvTranspose, nn.ConvTranspose2d):
     pass
 
 
-class QuantConvTranspose3d(_QuantConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
+class QuantConvTranspose3d(_QuantConvTranspose, nn.ConvTranspose3d):
     pass

@@ -233,7 +233,8 @@ class TensorQuantizer(nn.Module):
         if (lowest, highest) != Scheme(bits=8, signed=lowest < 0).limits:
             x = torch.clamp(x, lowest * scale, highest * scale)
         axes = [axis for axis, size in enumerate(scale.shape) if size > 1]
-        scale, attributes = scale.reshape(-1 if axes else ()), {"axis": axes[0]} if axes else {}
+        attributes: dict[str, Any] = {"axis": axes[0]} if axes else {}
+        scale = scale.reshape(-1 if axes else ())
         zero = torch.zeros_like(scale, dtype=torch.int8 if lowest < 0 else torch.uint8)
         for op, dtype in (("QuantizeLinear", zero.dtype), ("DequantizeLinear", x.dtype)):
             x = torch.onnx.ops.symbolic(op, (x, scale, zero), attributes, dtype=dtype, shape=x.shape)

@@ -1,0 +1,70 @@
+"""Recipe.best() keeps only what helps, and says what it tried."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests import corpus
+from tests.nets import Net, decibels, run, samples, small_cnn
+from tests.quant.refine.graphs import IMAGE, quantized, uneven_pair
+from workbench.quant.refine import bias
+
+BEST_PEER_SQNR = {"resnet8": 21.9, "dscnn": 29.3, "vww": 21.8, "autoencoder": 6.7}
+
+
+def kept(result):
+    return {type(trial.step) for trial in result.trials if trial.kept}
+
+
+@pytest.mark.parametrize("name", BEST_PEER_SQNR)
+def test_it_beats_the_best_peer_by_3_db_with_the_same_quantizers(name):
+    model = corpus.model(name)
+    bench = wb.load(model.path, model.calibration, threads=1)
+    sites = [(site.key, site.scheme) for site in bench.plan.all_sites]
+    bench.recipe = wb.Recipe.best()
+    result = bench.quantize()
+    assert [(site.key, site.scheme) for site in result.plan.all_sites] == sites
+    wanted, got = run(model.path, model.inputs)[0], run(result.to_proto(), model.inputs)[0]
+    assert decibels(wanted, got, centred=True) >= BEST_PEER_SQNR[name] + 3
+
+
+def test_the_trials_give_the_held_out_sqnr_of_the_model_that_is_returned():
+    model, data = uneven_pair(), samples(*IMAGE, count=16)
+    result = quantized(model, data, wb.Recipe.best())
+    held_out = data[3::4]
+    measured = decibels(run(model, held_out)[0], run(result.to_proto(), held_out)[0], centred=True)
+    assert [trial for trial in result.trials if trial.kept][-1].sqnr_db == pytest.approx(measured, abs=0.05)
+    assert result.trials[0].step == wb.Recipe().calibrator
+    assert measured > result.trials[0].sqnr_db + 5
+    assert wb.Equalize in kept(result)
+
+
+def test_a_step_that_does_harm_is_dropped(monkeypatch):
+    monkeypatch.setattr(bias, "measure_bias_changes", lambda *_: {"fc": np.ones(10, np.float32)})
+    result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best())
+    (trial,) = [trial for trial in result.trials if trial.step == wb.CorrectBias()]
+    assert not trial.kept
+    assert trial.sqnr_db < 10 < 25 < decibels(run(small_cnn(), samples(*IMAGE))[0], result.run(samples(*IMAGE)))
+
+
+def test_a_calibrator_that_does_harm_is_replaced():
+    result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best().calibrate(wb.Percentile(80)))
+    assert (result.trials[0].step, result.trials[0].kept) == (wb.Percentile(80), False)
+
+
+def test_only_the_refinements_that_the_recipe_names_are_tried():
+    result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe(only_if_better=True).refine(wb.CorrectBias()))
+    assert {type(trial.step) for trial in result.trials} & {wb.Equalize, wb.OptimizeRounding, wb.CorrectBias} == {
+        wb.CorrectBias
+    }
+
+
+def test_a_model_that_gives_only_a_class_is_judged_by_its_scores():
+    net = Net()
+    model = net.model(net.op("ArgMax", net.op("Softmax", net.dense(net.input(["N", 16]), 16, 4)), axis=1))
+    assert 25 < quantized(model, samples(16), wb.Recipe.best()).trials[0].sqnr_db < 60
+
+
+def test_one_sample_is_too_few_to_hold_any_out():
+    with pytest.raises(wb.WorkbenchError, match="only one sample"):
+        quantized(small_cnn(), samples(*IMAGE, count=1), wb.Recipe.best())

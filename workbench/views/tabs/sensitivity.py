@@ -1,0 +1,140 @@
+"""The Sensitivity tab: which layers cost the output most, and the two ways to spare them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.analysis.sensitivity import Sensitivity
+from workbench.graph.layers import Layer
+from workbench.quant.scheme import Scheme
+from workbench.views.kit import (
+    Button,
+    Chart,
+    Columns,
+    Content,
+    Facts,
+    Row,
+    Scale,
+    Select,
+    Table,
+    Text,
+    View,
+    colouring,
+    displays,
+    inspector,
+    layer_graph,
+    paint,
+    plain,
+    tab,
+    words,
+)
+from workbench.views.tabs.layers import has_reference
+
+CHARTED_LAYERS = 12
+REPORTED_LAYERS = 300
+"""The work grows with the square of the depth, so a report on more quantized layers does not start it."""
+_REDRAW_SECONDS = 0.3
+_WORST = "sensitivity: worst"
+_LABELS = {
+    "only_weights_db": "only weights",
+    "only_activations_db": "only activations",
+    "all_but_weights_db": "all but weights",
+    "all_but_activations_db": "all but activations",
+}
+
+
+@tab("Sensitivity", order=50, when=has_reference)
+def sensitivity(view: View) -> Iterator[Content]:
+    experiment = view.experiment
+    count = sum(bool(decision.sites) for decision in experiment.plan.decisions.values())
+    if not view.live and count > REPORTED_LAYERS and not experiment.knows_sensitivity:
+        yield Text(
+            f"With {count:,} quantized layers this takes long. Call bench.sensitivity() before the report.", "muted"
+        )
+        return
+    drawn = 0.0
+    for result in experiment.sensitivities():
+        if experiment.knows_sensitivity:
+            yield [_actions(view, result), layer_graph(view, _colours(result)), _ranking(result)]
+        elif view.live and time.monotonic() > drawn + _REDRAW_SECONDS:
+            so_far = Text(f"Measuring: {words.counted(len(result.table), 'layer')} so far, from the last.", "muted")
+            yield [Row(so_far), layer_graph(view, _colours(result)), _ranking(result)]
+            drawn = time.monotonic()
+
+
+@colouring("sensitivity", order=25, when=lambda each: has_reference(each) and each.knows_sensitivity)
+def by_sensitivity(view: View) -> Scale:
+    return _colours(view.experiment.sensitivity())
+
+
+@inspector(
+    "Output SQNR, by what is quantized", order=35, when=lambda each: has_reference(each) and each.knows_sensitivity
+)
+def of_layer(view: View, layer: Layer) -> Content:
+    table = view.experiment.sensitivity().table
+    row = table.loc[layer.name].dropna() if layer.name in table.index else {}
+    return Facts({label: words.decibels(row[column]) for column, label in _LABELS.items() if column in row})
+
+
+@displays(Sensitivity)
+def alone(view: View, result: Sensitivity) -> Content:
+    return _ranking(result)
+
+
+def _colours(result: Sensitivity) -> Scale:
+    return Scale(result.table["sqnr_db"].to_dict(), words.decibels, low_is_bad=True)
+
+
+def _actions(view: View, result: Sensitivity) -> Content:
+    experiment = view.experiment
+    decisions = experiment.plan.decisions
+    ranked = [name for name in result.table.index if name in decisions and decisions[name].sites]
+    if not ranked:
+        return None
+    count = min(view.get(_WORST, 3), len(ranked))
+    narrow = [name for name in ranked if any(site.scheme.bits != 16 for site in decisions[name].sites)][:count]
+    target = experiment.target
+    can_widen = 16 in target.allowed_activations.get("bits", (16,))
+    hint = None if can_widen else f"Target '{target.name}' has no 16-bit kernels."
+
+    def widen(recipe: Any) -> Any:
+        wide_weights = (
+            Scheme(bits=16, packed=False) if 16 in target.allowed_weights.get("bits", (16,)) else Scheme(bits=8)
+        )
+        worst = result.table.loc[narrow]
+        weights = list(worst.index[worst["only_weights_db"] == worst["sqnr_db"]])
+        return recipe.quantize(narrow, activations=Scheme(bits=16)).quantize(weights, weights=wide_weights)
+
+    return Row(
+        Select("worst", range(1, min(len(ranked), 20) + 1), count, view.setter(_WORST)),
+        Button(f"Leave the worst {count} in float", lambda: view.edit(lambda recipe: recipe.skip(ranked[:count]))),
+        Button("Raise them to 16 bits", lambda: view.edit(widen), enabled=can_widen and bool(narrow), hint=hint),
+    )
+
+
+def _ranking(result: Sensitivity) -> Content:
+    table = result.table
+    worst = table.head(CHARTED_LAYERS)[::-1]
+    names = list(worst.index)
+    dots = [
+        {
+            "type": "scatter", "mode": "markers", "name": _LABELS[column], "customdata": names,
+            "x": worst[column].round(2).tolist(), "y": [plain(name) for name in names],
+            "marker": {"color": colour, "size": 9, "symbol": symbol}, "hovertemplate": "%{y}: %{x:.1f} dB",
+        }
+        for column, colour, symbol in [("only_weights_db", paint.BLUE, "circle"), ("only_activations_db", paint.ORANGE, "diamond")]
+    ]  # fmt: skip
+    layout = {"xaxis": {"title": {"text": "output SQNR, dB: lower is worse"}}, "yaxis": {"type": "category"}}
+    shown = table[list(_LABELS)].round(1).rename(columns=_LABELS)
+    return [
+        Columns(
+            Chart({"data": dots, "layout": layout}, height=230, selects=True), Table(shown, selects=list(table.index))
+        ),
+        Text(
+            f"The output's SQNR in dB on {words.counted(result.samples, 'sample')}, each from a model that was run. "
+            f"With every layer quantized it is {words.decibels(result.sqnr_db)}.",
+            "muted",
+        ),
+    ]
