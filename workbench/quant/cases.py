@@ -9,7 +9,6 @@ from workbench.graph.layers import Layer
 from workbench.graph.model import Model
 from workbench.quant.recipe import Case, Recipe
 
-__all__ = ["Case", "EfficientNet", "Inception", "ResNetV2", "Residual"]
 
 _AFTER_CONV = (
     "BatchNormalization",
