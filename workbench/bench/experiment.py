@@ -18,7 +18,7 @@ from workbench.analysis.partial import Study
 from workbench.analysis.sensitivity import Sensitivity
 from workbench.bench.workspace import Workspace
 from workbench.data.dataset import Dataset
-from workbench.errors import AccuracyWarning, DataError, RecipeError
+from workbench.errors import AccuracyWarning, DataError, ModelError, PassError, RecipeError
 from workbench.graph.model import Model
 from workbench.passes import prepare
 from workbench.passes.costs import by_op, node_costs
@@ -32,6 +32,7 @@ from workbench.quant.target import Target
 from workbench.quant.wishes import resolve
 from workbench.runtime.batching import Run
 from workbench.runtime.memo import Memo
+from workbench.runtime.session import Session
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 CHECKED_SAMPLES = 8
 LAYER_ERROR_SAMPLES = 32
+SAME_MODEL_DB = 40
 
 
 class Experiment:
@@ -237,6 +239,8 @@ class Experiment:
 
     def _complaint(self) -> str | None:
         """Why the model should not be trusted, if a few samples show it to be badly off."""
+        if wrong_pass := self.prepared.memo.get("wrong pass", self._wrong_pass):
+            return wrong_pass
         data, reference = self.prepared.reference(CHECKED_SAMPLES)
         size = self.prepared.batch_size(self.workspace.require_samples("Checking"))
         answers = evaluation.answer([self.quantized.session.run], data, size)[0]
@@ -250,6 +254,20 @@ class Experiment:
             f"The quantized model is badly off: {fault}. Layer {worst!r} loses the most ({local.min():.1f} dB by "
             f"itself). Try recipe.skip({worst!r}), more bits, or wb.Recipe.best(); bench.evaluate().layers has them all."
         )
+
+    def _wrong_pass(self) -> str | None:
+        """Every other figure compares with the rewritten model, so only this would notice a wrong rewrite."""
+        data, rewritten = self.prepared.reference(1)
+        size = self.prepared.batch_size(self.workspace.require_samples("Checking"))
+        try:
+            (source,) = evaluation.answer([Session(self.source, self.runtime, optimize=False).run], data, size)
+            if min(error.plain for error in evaluation.output_errors(source, rewritten).values()) < SAME_MODEL_DB:
+                self.passes()
+        except PassError as error:
+            return str(error)
+        except ModelError:
+            pass  # some files run only once they are rewritten
+        return None
 
     def _verified_passes(self, **options: Any) -> Trace:
         feeds = None if self.samples is None else [batch.feed for batch in self.samples.head(2).batches()]
