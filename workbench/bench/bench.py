@@ -137,7 +137,7 @@ class Bench(Displayable):
         self._step(self._future, self._past)
 
     def subscribe(self, callback: Callable[[str], None]) -> Callable[[], None]:
-        """Call `callback` with "recipe", "target" or "selection" after each change. Returns what ends that."""
+        """Call `callback` with "recipe", "target", "selection" or "search" after each. Returns what ends that."""
         self._subscribers.append(callback)
         return lambda: self._subscribers.remove(callback) if callback in self._subscribers else None
 
@@ -210,9 +210,11 @@ class Bench(Displayable):
             minimize: "size", "latency", or on an Ethos-U target "cycles" or "flash".
             metric: `metric(outputs, labels)` gives a score, higher for better, in place of top-1 accuracy.
         """
-        return self.snapshot().optimize(
+        result = self.snapshot().optimize(
             x, labels, minimize=minimize, adopt=self._edit, max_drop=max_drop, min_sqnr=min_sqnr, metric=metric
         )
+        self._tell("search")
+        return result
 
     def trainable(self, *, learn_ranges: bool = False, freeze_batch_norm: bool = True) -> Any:
         """A copy of the PyTorch or Keras model with fake quantizers at the plan's sites. `wb.load` takes it back.
