@@ -1,6 +1,8 @@
 """The Python blocks of each page run in order, in an empty folder, unless `<!-- not run -->` stands above them."""
 
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from urllib.parse import unquote, urlsplit
@@ -9,6 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.corpus import CHECKOUT
+from workbench import cli, demo
 
 PAGES = sorted([*CHECKOUT.glob("README.md"), *CHECKOUT.glob("docs/*.md")])
 RUN_STDIN = "import sys; exec(compile(sys.stdin.buffer.read(), sys.argv.pop(), 'exec'))"
@@ -42,3 +45,12 @@ def test_the_links_of_a_page_lead_to_files(page):
     html = MarkdownIt().render(page.read_text("utf-8"))
     links = [urlsplit(link) for link in re.findall(r'<(?:a href|img src)="([^"]*)"', html)]
     assert [link.path for link in links if not link.scheme and not (page.parent / unquote(link.path)).exists()] == []
+
+
+def test_the_commands_of_the_cli_page_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in (demo.MODEL, demo.SAMPLES):
+        shutil.copy(file, tmp_path)
+    tokens = MarkdownIt().parse((CHECKOUT / "docs/cli.md").read_text("utf-8"))
+    commands = [shlex.split(line) for token in tokens if token.info == "sh" for line in token.content.splitlines()]
+    assert {(command[0], cli.main(command[1:])) for command in commands} == {("workbench", 0)}

@@ -41,6 +41,10 @@ def copy_model(model: keras.Model, signature: Signature) -> keras.Model:
 
 def built(model: keras.Model, signature: Signature) -> keras.Model:
     """`model`, with the weights of every layer made."""
+    # While Keras reads a file it puts building off, and a Sequential would then take this batch's size for its own.
+    for layer in reversed(model._flatten_layers()):
+        if isinstance(layer, keras.Sequential) and not layer.built:
+            layer._maybe_rebuild()
     model(signature.pack([keras.ops.convert_to_tensor(spec.array(1)) for spec in signature.specs]))
     return model
 
