@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.npu.files import op_names
 from workbench import conformance
 from workbench.cli import main
 from workbench.conformance.suite import expand
@@ -56,4 +57,4 @@ def test_vela_says_where_each_case_runs():
     results = conformance.run(replace(suite, grids=grid), vela=True)
     assert list(results.table.device) == ["NPU", "CPU"]
     assert "stride" in results.table.placement[1]
-    assert [b"ethos-u" in case.record.vela for case in results.cases] == [True, False]
+    assert ["TRANSPOSE_CONV" in op_names(case.record.vela) for case in results.cases] == [False, True]

@@ -20,27 +20,19 @@ def results():
     return conformance.run(conformance.Suite(MARKUP, relu, grid))
 
 
-def click_square(page, across, down):
-    box = page.locator("[data-switches]:visible .hm image").bounding_box()
-    page.mouse.move(box["x"] + box["width"] * across, box["y"] + box["height"] * down, steps=3)
-    page.wait_for_selector(".hovertext")
-    page.mouse.down()
-    page.mouse.up()
-
-
 def test_a_click_on_the_exported_matrix_opens_the_case(results, open_page, tmp_path):
     page = open_page(results.report(tmp_path / "sweep.html"))
     case = page.locator('[data-switch="conformance: case"] > .qw-pane:visible')
     expect(case).to_contain_text("size=2, gain=2, note=plain")  # the first failure
     page.get_by_label("rows × columns").select_option("size × note")
-    click_square(page, 0.65, 0.9)
+    page.locator(".qw-matrix:visible tbody tr").last.locator("td i").first.click()
     expect(case).to_contain_text(f"size=4, gain=1, note={MARKUP}")
     expect(node(page, "relu")).to_be_visible()
     expect(case.locator(".hm image:visible")).to_be_visible()
     assert page.locator("img").count() == 0
 
 
-def test_a_saved_notebook_shows_the_matrix_as_counts(results):
+def test_a_saved_notebook_shows_the_matrix(results):
     html = Sheet(View(), "still").draw(drawing(results))
-    assert html.count("<td>2 failed</td>") == html.count("<td>2 passed</td>") == 3
+    assert html.count('<td title="2 failed"') == html.count('<td title="2 passed"') == 3
     assert MARKUP not in html

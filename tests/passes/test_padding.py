@@ -100,6 +100,12 @@ def test_a_ceil_mode_window_that_would_start_in_the_padding_is_not_counted():
     assert run(prepare(model).model, {"x": normal(1, 1, 9)})[0].tolist() == [1, 1, 5]
 
 
+def test_such_a_window_does_not_fail_onnxs_checker_beside_one_that_overhangs():
+    body = "y = MaxPool<kernel_shape=[1,3], strides=[3,2], ceil_mode=1>(x)"
+    trace = rewritten(parse("(float[1,2,8,8] x) => (float[?,?,?,?] y)", body))
+    assert list(trace.model.outputs[0].shape) == [1, 2, 3, 4]
+
+
 def test_a_kernel_that_does_not_fit_is_an_error():
     model = parse("(float[1,2,3,4] x) => (y)", "y = Conv<dilations=[2,2], strides=[3,3]>(x, w)", w=normal(2, 2, 3, 3))
     with pytest.raises(WorkbenchError, match="'y' is empty: along axis 2 its kernel spans 5"):
@@ -139,12 +145,14 @@ def padded_windows(draw):
     return parse(
         f"(float{[1, 2, *sizes]} x) => (float[{','.join('?' * (rank + 2))}] y)",
         f"r = {first}(x) p = Pad(r, pads) y = {op}<{attributes}>({source})",
+        # Some of these can't be written so that ONNX's checker counts their windows rightly before opset 22.
+        opset=22 if "count_include_pad=1" in attributes or max(dilations) > 1 else 21,
         pads=[0, 0, *outer[:rank], 0, 0, *outer[rank:]],
         w=normal(3, 2, *kernel),
     )
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300)
 @given(padded_windows())
 def test_random_windows_keep_their_outputs(model):
     rewritten(model)

@@ -113,7 +113,7 @@ def graphs(draw):
     return graph.model(quantized=graph.pick([False, False, True])), {"x": normal(*graph.shapes["x"])}
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120)
 @given(graphs())
 def test_each_pass_alone(case):
     model, feed = case
@@ -122,7 +122,7 @@ def test_each_pass_alone(case):
             rewritten(model, feed, only=each.name)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300)
 @given(graphs())
 def test_the_whole_pipeline(case):
     model, feed = case

@@ -62,11 +62,21 @@ def trim_padding(rewriter: Rewriter) -> None:
             if mode.startswith("SAME"):
                 rewriter.refuse(node, windows)
             continue
-        trimmed = tuple(window.trimmed() for window in windows)
+        trimmed = _countable(node, tuple(window.trimmed() for window in windows))
         if mode != "NOTSET" or trimmed != windows:
             old = f"pads {pads_of(windows)}" if mode == "NOTSET" else mode
             rewriter.rewrote(node, f"{old} → pads {pads_of(trimmed)}")
             _set_windows(rewriter, node, trimmed)
+
+
+def _countable(node: ir.Node, windows: tuple[Window, ...]) -> tuple[Window, ...]:
+    """The same windows without `ceil_mode` where ONNX's checker would count one more than runtimes compute."""
+    if not windows[0].ceil_mode or not all(window.starts for window in windows):
+        return windows
+    ends = [window.starts[-1] + window.span - (window.n or 0) for window in windows]
+    plain = tuple(replace(w, after=max(end, 0), ceil_mode=False) for w, end in zip(windows, ends, strict=True))
+    changes_mean = attribute(node, "count_include_pad", 0) and any(window.overhangs for window in windows)
+    return windows if min(ends) >= 0 or changes_mean or any(w.after >= w.k for w in plain) else plain
 
 
 def _set_windows(rewriter: Rewriter, node: ir.Node, windows: tuple[Window, ...]) -> None:
