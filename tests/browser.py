@@ -150,6 +150,10 @@ class Lab(Tab):
         assert result["status"] == "ok", f"{result['ename']}: {result['evalue']}"
         return literal_eval(result["data"]["text/plain"])
 
+    def value(self, expression):
+        """The value of an expression in the kernel, if it is a literal."""
+        return literal_eval(self.run(expression=expression))
+
     def expect(self, expression, value):
         """Wait until an expression in the kernel equals `value`."""
         deadline = time.monotonic() + TIMEOUT

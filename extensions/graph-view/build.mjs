@@ -3,7 +3,7 @@ import { build } from "esbuild";
 
 await build({
   absWorkingDir: fileURLToPath(new URL(".", import.meta.url)),
-  entryPoints: ["src/widget.ts", "src/page.ts", "src/report.ts", "src/style.css", "src/still.css"],
+  entryPoints: ["src/widget.ts", "src/report.ts", "src/style.css", "src/still.css"],
   outdir: "../../workbench/views/static",
   bundle: true,
   minify: true,

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import workbench as wb
+from tests.nets import Net, samples
 from tests.networks.blocks import block_samples, residual_blocks
 from workbench import jobs
 from workbench.views import screen
@@ -119,6 +120,45 @@ def test_every_tab_and_colouring_draws(data):
     for tab in re.findall('data-option="([^"]+)"', browser.slots[""]):
         assert browser.act("tab", tab).slots[f"tab: {tab}"]
     assert 'role="alert"' not in str(browser.messages)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "ethos-u55-128"])
+@pytest.mark.parametrize("recipe", [wb.Recipe(), wb.Recipe().quantize("block0.down", weights=wb.Scheme(bits=3))])
+def test_raising_the_worst_layers_lowers_the_error(target, recipe):
+    bench = wb.load(residual_blocks(2), block_samples(), target=target, recipe=recipe, threads=1)
+    before = bench.evaluate().sqnr_db
+    browser = Browser(screen.workbench, bench).settle().act("tab", "Sensitivity").act("worst", "6")
+    browser.act("Raise them to 16 bits")
+    assert bench.evaluate().sqnr_db > before + 1
+    assert 'role="alert"' not in str(browser.messages)
+
+
+def test_a_range_that_is_dragged_shut_is_refused_and_a_second_drag_replaces_the_first(bench, browser):
+    def drag(*ends):
+        browser.send("act", slot="inspector: Input histogram", action="chart drag", value=list(ends))
+
+    browser.select("block1.down")
+    drag(0.0, 0.0)
+    assert bench.recipe == wb.Recipe() and "range" in browser.last("failure")["html"]
+    drag(0.0, 0.3)
+    drag(0.2, -0.1)
+    assert bench.recipe == wb.Recipe().quantize("block1.down", range=(-0.1, 0.2))
+
+
+def test_no_weight_goes_to_the_browser(tmp_path):
+    """Four times the weights, in the same graph, send no more."""
+
+    def sent(width):
+        net = Net()
+        model = net.model(net.dense(net.dense(net.input([1, width]), width, width, "a"), width, width, "b"))
+        bench = wb.load(model, samples(width), threads=1)
+        browser = Browser(screen.workbench, bench).settle().select("a")
+        for tab in re.findall('data-option="([^"]+)"', browser.slots[""]):
+            browser.act("tab", tab)
+        data = {key: text for message in browser.messages for key, text in message.get("data", {}).items()}
+        return len(str([data, browser.slots])), bench.report(tmp_path / "report.html").stat().st_size
+
+    assert sent(768) == pytest.approx(sent(384), abs=8000)
 
 
 def test_export_never_overwrites(browser, tmp_path, monkeypatch):

@@ -35,8 +35,9 @@ def test_uneven_dense_weights_get_a_finding_that_repairs_them():
     hidden = net.op("Gemm", net.input(["N", 16]), weights, np.r_[-1e4, np.zeros(15)], name="uneven")
     bench = wb.load(net.model(net.relu(hidden)), nets.samples(16), target=U55)
     with pytest.warns(wb.AccuracyWarning):
-        (finding,) = npu.npu_findings(View.of(bench.snapshot()))
+        fits, finding = npu.npu_findings(View.of(bench.snapshot()))
 
+    assert fits.tone == "good"
     assert finding.layers == ("uneven",)
     exec(finding.recipe_line, {"bench": bench, "wb": wb})
     assert bench.evaluate().sqnr_db > 30

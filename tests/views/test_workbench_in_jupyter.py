@@ -76,7 +76,7 @@ def test_clicks_edit_the_recipe_and_the_saved_notebook_keeps_a_picture(lab):
     lab.errors[:] = [error for error in lab.errors if "widget model not found" not in error]
 
 
-def test_two_views_stay_in_step_in_notebook_7(lab):
+def test_two_views_stay_in_step_in_notebook_7_until_the_kernel_restarts(lab):
     page = lab.open(LOAD + "display(bench, bench)", app="notebook")
     first, second = page.locator(".qw-screen").nth(0), page.locator(".qw-screen").nth(1)
     expect(second.locator("[data-figure=SQNR]")).to_be_attached()
@@ -85,6 +85,11 @@ def test_two_views_stay_in_step_in_notebook_7(lab):
     page.keyboard.press("Space")
     expect(second.locator("[data-figure='layers quantized']")).to_contain_text("14 of 16")
     expect(second.locator(".qw-inspector h3")).to_have_text("block4")
+
+    expect(page.locator(".qw-still").first).to_contain_text("14 of 16")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(page.locator(".qw-live")).to_have_count(0)
+    expect(page.locator(".qw-still img").first).to_be_visible()
 
 
 def test_nbconvert_shows_the_picture_and_the_figures(request):

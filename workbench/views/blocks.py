@@ -5,15 +5,13 @@ from __future__ import annotations
 import html
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import pandas as pd
 from markupsafe import Markup
 
 from workbench.views.sheet import Block, Content, Draw, Sheet, tag, to_json
-from workbench.views.words import cell
-
-if TYPE_CHECKING:
-    import pandas as pd
+from workbench.views.words import cell, column
 
 Tone = Literal["plain", "muted", "info", "good", "warn", "bad"]
 TABLE_ROWS = {"live": 1000, "page": 1000, "still": 40}
@@ -81,11 +79,12 @@ class Table(Block):
         frame = whole.head(TABLE_ROWS[sheet.mode])
         numeric = {name: "qw-number" if kind.kind in "iuf" else None for name, kind in frame.dtypes.items()}
         longest = {name: whole[name].abs().max() for name in self.bars}
+        text = {name: column(frame[name]) for name in frame.columns}
 
-        def entry(column: str, value: Any) -> Markup:
-            share = abs(value) / longest[column] if longest.get(column) else 0
+        def entry(name: str, value: Any) -> Markup:
+            share = abs(value) / longest[name] if longest.get(name) and not pd.isna(value) else 0
             bar = f"--bar:{share:.1%}" if share > 0 else None
-            return tag("td", cell(value), class_=numeric[column], style=bar, data_sort=numeric[column] and str(value))
+            return tag("td", text[name](value), class_=numeric[name], style=bar, data_sort=numeric[name] and str(value))
 
         rows = [
             tag("tr", *map(entry, frame.columns, row), data_select=self._names(index))
@@ -116,7 +115,7 @@ class Chart(Block):
         selects: A click selects the layer, or list of layers, in the point's `customdata`.
         switches: A click turns the `Switch` with this key to the option in the point's `customdata`.
         on_click: Called with the clicked point's `customdata`.
-        on_drag: Makes the layout's shapes draggable, and is called with the `(x0, x1)` of each after a drag.
+        on_drag: Makes the layout's shapes, which are upright lines, draggable. It is called with the x of each.
     """
 
     figure: Any
@@ -125,7 +124,7 @@ class Chart(Block):
     selects: bool = False
     switches: str | None = None
     on_click: Callable[[Any], object] | None = None
-    on_drag: Callable[[list[tuple[float, float]]], object] | None = None
+    on_drag: Callable[[list[float]], object] | None = None
 
     def html(self, sheet: Sheet) -> Markup:
         sheet.wants_script = sheet.has_charts = True

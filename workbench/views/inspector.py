@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -66,7 +67,8 @@ def _plugins(view: View) -> list[plugins.Plugin]:
 
 
 def _heading(name: str, detail: str) -> Markup:
-    return tag("header", tag("h3", name), tag("span", detail, class_="qw-muted"))
+    breakable = Markup("<wbr>").join(re.split(r"(?<=[./_])", name))
+    return tag("header", tag("h3", breakable), tag("span", detail, class_="qw-muted"))
 
 
 def _selection(model: Model, view: View) -> Content:

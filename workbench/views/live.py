@@ -12,7 +12,7 @@ from workbench import jobs
 from workbench.errors import Cancelled
 from workbench.views import edits
 from workbench.views.sheet import Draw, Sheet, editions, failure
-from workbench.views.view import EXPERIMENT, SELECTION, Editable, View
+from workbench.views.view import EXPERIMENT, SEARCHES, SELECTION, Editable, View
 
 ROOT = ""
 Message = dict[str, Any]
@@ -65,7 +65,7 @@ class Session:
         with self._lock:
             if self._bench is not None and self._unsubscribe is None:
                 self._unsubscribe = self._bench.subscribe(self._changed)
-                self._state |= {EXPERIMENT: self._bench.snapshot(), SELECTION: tuple(self._bench.selection)}
+                self._changed("selection")
             self._update()
 
     def pause(self) -> None:
@@ -137,7 +137,8 @@ class Session:
     def _changed(self, change: str) -> None:
         assert self._bench is not None
         with self._lock:
-            self._state[EXPERIMENT] = self._bench.snapshot()
+            experiment = self._bench.snapshot()
+            self._state |= {EXPERIMENT: experiment, SEARCHES: len(experiment.workspace.searches)}
             if change == "selection":
                 self._state[SELECTION] = tuple(self._bench.selection)
             self._update()

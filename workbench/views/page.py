@@ -11,7 +11,7 @@ from workbench import files
 from workbench.graph.model import Model
 from workbench.views.assets import asset, plotly_script
 from workbench.views.sheet import Draw, Sheet
-from workbench.views.view import View
+from workbench.views.view import REPORT, View
 
 
 def write_document(draw: Draw, view: View, path: files.PathLike, title: str) -> Path:
@@ -33,7 +33,7 @@ def write_page(value: Any, path: files.PathLike, title: str) -> Path:
     """Write a lone value's display as one HTML file."""
     from workbench.views.display import drawing
 
-    return write_document(drawing(value), View(), path, title)
+    return write_document(drawing(value), View({REPORT: True}), path, title)
 
 
 def model_page(model: Model) -> dict[str, Any]:

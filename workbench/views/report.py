@@ -16,7 +16,7 @@ from workbench.views.layer_graph import headline_figures
 from workbench.views.page import write_document
 from workbench.views.plugins import Finding
 from workbench.views.sheet import Content, tag, to_json
-from workbench.views.view import EXPERIMENT, TIMED, Editable, View
+from workbench.views.view import EXPERIMENT, REPORT, Editable, View
 
 _TONES = {"bad": "Problem", "warn": "Check", "info": "Note", "good": "Good"}
 _PACKAGES = (
@@ -40,7 +40,7 @@ def write_experiment(experiment: Any, path: files.PathLike) -> Path:
     if experiment.can_quantize:
         _ = experiment.quantized
     return write_document(
-        _report, View({EXPERIMENT: experiment, TIMED: True}), path, f"{experiment.name} on {experiment.target.name}"
+        _report, View({EXPERIMENT: experiment, REPORT: True}), path, f"{experiment.name} on {experiment.target.name}"
     )
 
 

@@ -16,7 +16,7 @@ from workbench.views.graph.block import Graph
 from workbench.views.inspector import Inspector
 from workbench.views.layer_graph import headline_figures, layer_graph
 from workbench.views.sheet import Content, tag
-from workbench.views.view import View
+from workbench.views.view import SEARCHES, View
 
 
 def explorer(model: Model, header: Content, tabs: Mapping[str, Content]) -> Content:
@@ -27,6 +27,7 @@ def explorer(model: Model, header: Content, tabs: Mapping[str, Content]) -> Cont
 
 def workbench(view: View) -> Content:
     experiment = view.experiment
+    view.get(SEARCHES)  # The first search adds a tab.
     tabs = {plugin.name: Later(f"tab: {plugin.name}", plugin) for plugin in plugins.find("tab", experiment)}
     return explorer(experiment.model, [Later("toolbar", _toolbar), headline_figures(view)], tabs)
 

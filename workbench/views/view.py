@@ -8,8 +8,10 @@ from typing import Any, Protocol, runtime_checkable
 
 SELECTION = "selection"
 EXPERIMENT = "experiment"
-TIMED = "timed"
-"""Set in a report. Beside the threads of a live display, a timing would be noise."""
+REPORT = "report"
+"""Set in a file that is written once, which can afford more. Beside a live display's threads, a timing is noise."""
+SEARCHES = "searches"
+"""How many searches have been run. It is all that can change while the experiment stays the same."""
 
 
 @runtime_checkable

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +25,17 @@ def cell(value: object) -> str:
         number = float(value)
         return "" if math.isnan(number) else f"{number:,.0f}" if 1e4 <= abs(number) < 1e15 else f"{number:.4g}"
     return "" if value is None or value is pd.NA else str(value)
+
+
+def column(values: pd.Series) -> Callable[[Any], str]:
+    """How to write a table's column: numbers of like size get the same decimals, so that their points line up."""
+    numbers = values.dropna().to_numpy(float) if values.dtype.kind == "f" else np.empty(0)
+    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
+    if not sizes.size or sizes.min() < 1e-3 or sizes.max() > min(1e4, 1e3 * sizes.min()):
+        return cell
+    most = max(0, 2 - math.floor(math.log10(sizes.min())))
+    decimals = next((count for count in range(most) if np.allclose(sizes.round(count), sizes)), most)
+    return lambda value: "" if pd.isna(value) else f"{value:,.{decimals}f}"
 
 
 def size(count: float) -> str:
@@ -47,11 +60,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 def shape(value: ir.Value | None) -> str:
     """`N×3×224×224`. A dynamic dimension whose name is long, or made up by shape inference, is `?`."""
     if value is None or value.shape is None:
         return ""
     sizes = [str(dim) if isinstance(dim, int) else dim.value or "?" for dim in value.shape]
+    sizes = ["N" if size.lower() in ("batch", "batch_size") else size for size in sizes]
     return "×".join("?" if size.startswith("unk") or len(size) > 10 else size for size in sizes) or "scalar"
 
 

@@ -1,15 +1,16 @@
 /** A Plotly figure in the page's theme. */
 
 import { html } from "./dom";
+import { grips } from "./grips";
 
 export interface Figure {
   data: object[];
-  layout: object;
+  layout: { shapes?: { x0: number }[] };
 }
 
 interface PlotElement extends HTMLElement {
   on(event: string, listener: (detail: any) => void): void;
-  layout: { shapes?: { x0: number; x1: number }[] };
+  layout: { xaxis: { range: [number, number] } };
 }
 
 export interface Plotly {
@@ -19,25 +20,23 @@ export interface Plotly {
 
 export interface ChartEvents {
   click(customdata: unknown): void;
-  drag(shapes: number[][]): void;
+  drag(places: number[]): void;
 }
 
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442"];
 
+/** Text, grid lines and hover labels take their colours from the style sheet, so they follow the theme and print. */
 function template(host: HTMLElement): object {
-  const style = getComputedStyle(host);
-  const [ink, muted, line, paper] = ["ink", "muted", "line", "paper"].map((name) => style.getPropertyValue(`--qw-${name}`).trim());
-  const axis = { gridcolor: line, zerolinecolor: line, linecolor: line, automargin: true, title: { font: { color: muted }, standoff: 6 } };
+  const axis = { automargin: true, title: { font: { size: 11 }, standoff: 6 } };
   return {
     layout: {
-      font: { family: style.fontFamily, size: 11, color: ink },
+      font: { family: getComputedStyle(host).fontFamily, size: 11 },
       title: { font: { size: 13 }, x: 0, xref: "paper", automargin: true },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       colorway: COLOURS,
-      margin: { l: 8, r: 12, t: 28, b: 8 },
+      margin: { l: 8, r: 12, t: 16, b: 8 },
       legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
-      hoverlabel: { bgcolor: paper, bordercolor: line, font: { color: ink } },
       xaxis: axis,
       yaxis: axis,
     },
@@ -64,21 +63,21 @@ export class Chart {
     this.draw();
   }
 
-  async draw(): Promise<void> {
+  private async draw(): Promise<void> {
     const plotly = await this.plotly;
     const { element, events } = this;
     if (!this.figure || !element.clientWidth) return;
     // Plotly writes into what it is given.
     const { data, layout } = structuredClone(this.figure);
     const size = { width: element.clientWidth, height: element.clientHeight };
-    const config = { displayModeBar: false, edits: { shapePosition: this.draggable } };
-    const plot = await plotly.react(element, data, { ...layout, ...size, template: template(element) }, config);
+    const shapes = this.draggable ? [] : layout.shapes;
+    const plot = await plotly.react(element, data, { ...layout, ...size, shapes, template: template(element) }, { displayModeBar: false });
+    // Printing leaves no time to draw again, so the picture must be able to scale.
+    for (const picture of element.querySelectorAll(".main-svg")) picture.setAttribute("viewBox", `0 0 ${size.width} ${size.height}`);
+    grips(element, this.draggable ? layout.shapes!.map(({ x0 }) => x0) : [], plot.layout.xaxis.range, events.drag);
     if (this.listening) return;
     this.listening = true;
     plot.on("plotly_click", ({ points }) => points[0]?.customdata != null && events.click(points[0].customdata));
-    plot.on("plotly_relayout", (changes) => {
-      if (Object.keys(changes).some((key) => key.startsWith("shapes["))) events.drag(plot.layout.shapes!.map(({ x0, x1 }) => [x0, x1]));
-    });
   }
 
   dispose(): void {

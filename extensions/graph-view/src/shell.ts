@@ -32,7 +32,7 @@ export class Shell {
   ) {
     root.classList.add("qw");
     root.dataset.lmSuppressShortcuts = "true";
-    this.unfollow = followTheme(root, () => this.charts.forEach((chart) => chart.draw()));
+    this.unfollow = followTheme(root);
     root.addEventListener("click", (event) => this.click(event));
     root.addEventListener("change", (event) => this.change(event));
     root.addEventListener("input", (event) => closest(event, "[type=range]") && this.change(event));
@@ -91,7 +91,9 @@ export class Shell {
     const key = host.dataset.scene!;
     const scene = this.source.data(key) as Scene;
     const known = this.positions.get(key);
-    const taken = [...this.stages.values()].some(({ stage }) => stage.view.position === known);
+    // A graph with a focus keeps its place to itself, and so does the second of two that show at once.
+    const focused = (this.source.data(host.dataset.marks!) as Marks).focus.length > 0;
+    const taken = focused || [...this.stages.values()].some(({ stage }) => stage.view.position === known);
     const position = (before && carriedPosition(scene, before)) ?? (known && !taken ? known : firstPosition(scene));
     if (!taken) this.positions.set(key, position);
     const stage: Stage = new Stage(scene, position, (names) => this.select(names, stage));
@@ -108,7 +110,7 @@ export class Shell {
     }
     for (const host of hosts) {
       if (!this.charts.has(host)) {
-        const drag = (shapes: number[][]) => host.dataset.drag && this.source.act(host, host.dataset.drag, shapes);
+        const drag = (places: number[]) => host.dataset.drag && this.source.act(host, host.dataset.drag, places);
         const chart = new Chart(this.source.plotly(), { click: (value) => this.clickPoint(host, value), drag });
         host.replaceChildren(chart.element);
         this.charts.set(host, chart);
@@ -120,9 +122,13 @@ export class Shell {
   private clickPoint(host: HTMLElement, value: unknown): void {
     const { selects, switches, click } = host.dataset;
     if (selects !== undefined) this.select([value].flat(2).filter((name) => typeof name === "string"));
-    const target = showing(this.root, "[data-switch]").find((element) => element.dataset.switch === switches);
-    if (target) this.turn(target, String(value));
+    this.turnNamed(switches, String(value));
     if (click) this.source.act(host, click, value);
+  }
+
+  private turnNamed(key: string | undefined, option: string | undefined): void {
+    const target = showing(this.root, "[data-switch]").find((element) => element.dataset.switch === key);
+    if (target) this.turn(target, option);
   }
 
   private turn(element: HTMLElement, option: string | undefined): void {
@@ -141,6 +147,7 @@ export class Shell {
       "button[data-act]": (button) => this.source.act(button, button.dataset.act!, null),
       "[data-copy]": copy,
       "[data-option]": (button) => this.turn(around, button.dataset.option),
+      "[data-opens]": (cell) => this.turnNamed(cell.closest<HTMLElement>("[data-switches]")?.dataset.switches, cell.dataset.opens),
       "[data-step]": (button) => {
         const all = options(around);
         const at = all.findIndex((option) => option.ariaSelected === "true");

@@ -9,12 +9,8 @@ function isDark(): boolean {
 }
 
 /** Keeps `data-theme` on `root` right, until the returned function is called. */
-export function followTheme(root: HTMLElement, changed: () => void): () => void {
-  const apply = () => {
-    const [before, theme] = [root.dataset.theme, isDark() ? "dark" : "light"];
-    root.dataset.theme = theme;
-    if (before && before !== theme) changed();
-  };
+export function followTheme(root: HTMLElement): () => void {
+  const apply = () => (root.dataset.theme = isDark() ? "dark" : "light");
   const [observer, system] = [new MutationObserver(apply), matchMedia(SYSTEM)];
   observer.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
   system.addEventListener("change", apply);

@@ -5,8 +5,13 @@ import type { Plotly } from "./chart";
 import { closest, html } from "./dom";
 import { Shell } from "./shell";
 
+interface Signal {
+  connect(listener: () => void): void;
+  disconnect(listener: () => void): void;
+}
+
 interface Model {
-  widget_manager: { kernel?: { status: string } };
+  widget_manager: { kernel?: { status: string; statusChanged: Signal } };
   send(message: object): void;
   on(event: "msg:custom", listener: (message: Message, buffers: DataView[]) => void): void;
   off(event: "msg:custom", listener: (message: Message, buffers: DataView[]) => void): void;
@@ -125,12 +130,25 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     }
   }
 
+  const { kernel } = model.widget_manager;
+  let ended = false;
+  function end(): void {
+    if (ended) return;
+    ended = true;
+    kernel?.statusChanged.disconnect(watch);
+    model.off("msg:custom", receive);
+    shell.dispose();
+    root.remove();
+  }
+  /** Once the kernel is gone nothing would answer a click, so the saved picture takes over. */
+  const watch = () => /dead|restarting|terminating/.test(kernel!.status) && end();
+
+  kernel?.statusChanged.connect(watch);
   model.on("msg:custom", receive);
   model.send({ type: "hello" });
   return () => {
-    model.off("msg:custom", receive);
-    shell.dispose();
-    if (model.widget_manager.kernel?.status !== "dead") model.send({ type: "bye" });
+    if (!ended) model.send({ type: "bye" });
+    end();
   };
 }
 

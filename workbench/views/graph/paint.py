@@ -55,12 +55,14 @@ class Scale:
     Args:
         text: How to write a number.
         low_is_bad: The lowest numbers are the darkest, as for SQNR.
+        caption: What the numbers are, for the legend.
     """
 
     values: Mapping[str, float]
     text: Callable[[float], str] = cell
     _: KW_ONLY
     low_is_bad: bool = False
+    caption: str = ""
 
     def _ends(self) -> tuple[float, float]:
         finite = [value for value in self.values.values() if math.isfinite(value)] or [0.0]
@@ -82,7 +84,8 @@ class Scale:
             return tag("span", "no values")
         best, worst = self._ends()
         ramp = tag("i", class_="qw-ramp", style=f"background:linear-gradient(90deg,{','.join(RAMP)})")
-        return tag("span", self.text(best), " ", ramp, self.text(worst))
+        caption = tag("span", self.caption, class_="qw-muted") if self.caption else ""
+        return tag("span", self.text(best), " ", ramp, self.text(worst)) + caption
 
 
 Colouring = Categories | Scale

@@ -9,26 +9,40 @@ from typing import Any
 import pandas as pd
 
 from workbench.views.compare import Comparison
-from workbench.views.kit import Chart, Content, Section, Switch, Table, View, displays, plain
+from workbench.views.kit import Chart, Columns, Content, Section, Switch, Table, View, displays, plain
 from workbench.views.layer_graph import plan_graph, precision_colours, precision_of
 from workbench.views.report import reproduction
+from workbench.views.view import REPORT
+
+_HEADINGS = {
+    "size_bytes": "size, bytes",
+    "sqnr_db": "SQNR, dB",
+    "sram_bytes": "SRAM, bytes",
+    "flash_bytes": "flash, bytes",
+    "cpu_ops": "layers on the CPU",
+}
 
 
 @displays(Comparison)
 def comparison(view: View, compared: Comparison) -> Content:
-    experiments = compared._experiments
+    experiments, table = compared._experiments, compared.table
     each = {name: partial(_details, experiment) for name, experiment in experiments.items()}
+    bars = [_HEADINGS.get(name, name) for name in ("size_bytes", "sqnr_db", "cycles") if name in table]
     return [
-        Table(compared.table, bars=[name for name in ("size_bytes", "sqnr_db", "cycles") if name in compared.table]),
-        Chart(size_against_error(compared.table)) if "sqnr_db" in compared.table else None,
-        Section("Layers that differ", _differences(experiments)),
-        Section("Each experiment", Switch("experiment", each)),
+        Table(table.rename(columns=lambda name: _HEADINGS.get(name, name.replace("_", " "))), bars=bars),
+        Columns(
+            Section("Size against error", Chart(size_against_error(table))) if "sqnr_db" in table else None,
+            Section("Layers that differ", _differences(experiments)),
+        ),
+        Section("Each experiment", Switch("experiment", each)) if view.get(REPORT) else None,
     ]
 
 
 def size_against_error(table: pd.DataFrame) -> dict[str, Any]:
+    """Narrow weights lie in bytes in an ONNX file, so on an NPU the size that tells is that of the flash."""
+    size = "flash" if "flash_bytes" in table and table["flash_bytes"].notna().all() else "size"
     points = {
-        "x": (table["size_bytes"] / 1024).tolist(),
+        "x": (table[f"{size}_bytes"] / 1024).tolist(),
         "y": table["sqnr_db"].tolist(),
         "text": [plain(name) for name in table.index],
     }
@@ -40,8 +54,8 @@ def size_against_error(table: pd.DataFrame) -> dict[str, Any]:
         "cliponaxis": False,
     }
     hover = "%{text}<br>%{x:,.1f} KiB, %{y:.1f} dB<extra></extra>"
-    axes = {"xaxis": {"title": {"text": "size, KiB"}}, "yaxis": {"title": {"text": "SQNR, dB"}}}
-    return {"data": [{**points, **style, "hovertemplate": hover}], "layout": axes}
+    axes = {"xaxis": {"title": {"text": f"{size}, KiB"}}, "yaxis": {"title": {"text": "SQNR, dB"}}}
+    return {"data": [{**points, **style, "hovertemplate": hover}], "layout": {**axes, "margin": {"t": 24, "r": 40}}}
 
 
 def _differences(experiments: Mapping[str, Any]) -> Content:

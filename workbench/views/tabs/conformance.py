@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,13 +31,12 @@ from workbench.views.kit import (
     View,
     displays,
     paint,
-    plain,
     tag,
     words,
 )
-from workbench.views.sheet import Block, Sheet
 
 _COLOURS = {PASSED: paint.GREEN, EXPECTED: paint.SKY, FAILED: paint.RED, ERROR: paint.YELLOW}
+_SIGNS = {EXPECTED: "–", FAILED: "×", ERROR: "!"}
 _CASE = "conformance: case"
 _MAP_SHAPE = (24, 64)
 _BARE_AXIS = {"showgrid": False, "zeroline": False, "fixedrange": True, "ticks": ""}
@@ -57,14 +55,19 @@ def sweep(view: View, results: Results) -> Content:
         Figure("failed", f"{summary['failed']:,}", tone="bad" if summary["failed"] else "good"),
         Figure("on the NPU", placed, source) if devices and "ethos" in results.target else None,
     )
-    pairs = {f"{row} × {column}": partial(_Matrix, cases, row, column) for row, column in _pairs(cases)}
+    pairs = {f"{row} × {column}": partial(_matrix, cases, row, column) for row, column in _pairs(cases)}
     key = Categories({str(result.number): result.status for result in cases}, _COLOURS).legend()
     panes = {_title(result): partial(_case, result) for result in cases}
     return [
         tag("h3", f"{results.suite} · {results.target}"),
         figures,
         Switch("conformance: rows × columns", pairs, style="menu"),
-        tag("div", key, class_="qw-legend"),
+        tag(
+            "div",
+            key,
+            tag("span", "Each square is a case. Click one to open it.", class_="qw-muted"),
+            class_="qw-legend",
+        ),
         Switch(_CASE, panes, style="menu", default=_title(_worst(cases))),
         Section("Reasons", _reasons(cases)),
     ]
@@ -105,58 +108,31 @@ def _cells(cases: tuple[Result, ...], row: str, column: str) -> dict[tuple[str, 
     return cells
 
 
-@dataclass(frozen=True)
-class _Matrix(Block):
-    """Each cell holds a square for each of its cases. Without a script, it is a table of counts."""
+def _matrix(cases: tuple[Result, ...], row: str, column: str) -> Markup:
+    """Each cell holds a square for each of its cases. A click beside them opens the worst."""
+    cells = _cells(cases, row, column)
+    rows, columns = (sorted(set(values), key=_natural) for values in zip(*cells, strict=True))
 
-    cases: tuple[Result, ...]
-    row: str
-    column: str
+    def cell(members: list[Result] | None) -> Markup:
+        if not members:
+            return tag("td")
+        squares = tag("div", *map(_square, members))
+        return tag("td", squares, title=_tally(members), data_opens=_title(_worst(members)))
 
-    def html(self, sheet: Sheet) -> Markup:
-        cells = _cells(self.cases, self.row, self.column)
-        rows, columns = (list(dict.fromkeys(values)) for values in zip(*cells, strict=True))
-        chart = self._chart(cells, rows, columns)
-        if sheet.mode != "still":
-            return sheet.render([chart, Text("Each square is a case. Click one, or its cell, to open it.", "muted")])
-        counts = [[_tally(cells.get((row, column), [])) for column in columns] for row in rows]
-        names = [f"{self.column} {column}" for column in columns]
-        return sheet.render([chart, Table(pd.DataFrame(counts, pd.Index(rows, name=self.row), names))])
-
-    def _chart(self, cells: dict[tuple[str, str], list[Result]], rows: list[str], columns: list[str]) -> Chart:
-        most = max(map(len, cells.values()))
-        tall = math.ceil(most / max(48 // len(columns) - 1, 1))
-        wide = math.ceil(most / tall)
-        shape = (len(rows) * (tall + 1) - 1, len(columns) * (wide + 1) - 1)
-        level, opens, hover = (np.full(shape, None) for _ in range(3))
-        for (row, column), members in cells.items():
-            top, left = rows.index(row) * (tall + 1), columns.index(column) * (wide + 1)
-            whole = np.s_[top : top + tall, left : left + wide]
-            level[whole], opens[whole], hover[whole] = len(STATUSES), _title(_worst(members)), _tally(members)
-            for index, result in enumerate(members):
-                at = top + index // wide, left + index % wide
-                level[at], opens[at] = STATUSES.index(result.status), _title(result)
-                hover[at] = f"{opens[at]}<br>{plain(label_of(result.parameters))}"
-        colours = [*map(_COLOURS.get, STATUSES), "rgba(140,150,163,0.15)"]
-        squares = {
-            "type": "heatmap", "z": level.tolist(), "customdata": opens.tolist(), "text": hover.tolist(),
-            "hovertemplate": "%{text}<extra></extra>", "hoverongaps": False, "xgap": 2, "ygap": 2, "showscale": False,
-            "zmin": 0, "zmax": len(STATUSES), "colorscale": [[i / len(STATUSES), c] for i, c in enumerate(colours)],
-        }  # fmt: skip
-        layout = {
-            "xaxis": {**_axis(self.column, columns, wide), "side": "top"},
-            "yaxis": {**_axis(self.row, rows, tall), "autorange": "reversed"},
-        }
-        return Chart(
-            {"data": [squares], "layout": layout},
-            height=70 + min(20 * shape[0], max(300, 10 * shape[0])),
-            switches=_CASE,
-        )
+    corner = tag("th", f"{row} ↓  {column} →", class_="qw-muted")
+    head = tag("tr", corner, *(tag("th", name) for name in columns))
+    body = [tag("tr", tag("th", name), *(cell(cells.get((name, other))) for other in columns)) for name in rows]
+    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="qw-matrix", data_switches=_CASE)
 
 
-def _axis(name: str, values: list[str], squares: int) -> dict[str, Any]:
-    middles = [index * (squares + 1) + (squares - 1) / 2 for index in range(len(values))]
-    return {**_BARE_AXIS, "title": {"text": plain(name)}, "tickvals": middles, "ticktext": list(map(plain, values))}
+def _square(result: Result) -> Markup:
+    hint, style = f"{_title(result)}\n{label_of(result.parameters)}", f"--colour:{_COLOURS[result.status]}"
+    return tag("i", _SIGNS.get(result.status), title=hint, style=style, data_opens=_title(result))
+
+
+def _natural(text: str) -> list[str | int]:
+    """A sort key by which `8×12` comes before `16×24`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
 
 
 def _tally(cases: list[Result]) -> str:

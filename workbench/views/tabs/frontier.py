@@ -14,6 +14,8 @@ from workbench.views.kit import (
     Figure,
     Figures,
     Row,
+    Section,
+    Select,
     Switch,
     Table,
     Text,
@@ -23,12 +25,14 @@ from workbench.views.kit import (
     tab,
     words,
 )
+from workbench.views.view import SEARCHES
 
 _POINT = "search: point"
 
 
 @tab("Search", order=55, when=lambda experiment: bool(experiment.workspace.searches))
 def latest(view: View) -> Content:
+    view.get(SEARCHES)  # A later search takes this one's place.
     result = view.experiment.workspace.searches[-1]
     current = (view.experiment.recipe, view.experiment.target)
     adopted = next((i for i, point in enumerate(result.points) if (point.recipe, result.target) == current), None)
@@ -53,16 +57,20 @@ def _frontier(view: View, result: Search, adopted: int | None) -> Content:
     marked = chosen if adopted is None else adopted
     if view.live:
         chart = Chart(_figure(result, adopted), height=300, on_click=adopt)
-        state = "Click a point to adopt its recipe." if adopted is None else f"Adopted point {adopted}."
         button = Button("Adopt the chosen recipe", lambda: adopt(chosen), primary=True, enabled=adopted != chosen)
-        recipes: Content = [Row(button, Text(state, "muted")), Code(result.points[marked].recipe.to_code())]
+        # Points may lie too close together to click.
+        menu = Select("adopted point", range(len(result.points)), adopted, adopt)
+        controls: Content = Row(button, menu, Text("Click a point to adopt its recipe.", "muted"))
+        recipes: Content = Section(f"Recipe of point {marked}", Code(result.points[marked].recipe.to_code()))
     else:
+        controls = None
         chart = Chart(_figure(result, adopted), height=300, switches="search: recipe of point")
         codes = {str(index): Code(point.recipe.to_code()) for index, point in enumerate(result.points)}
         recipes = Switch("search: recipe of point", codes, style="menu", default=str(marked))
     return [
         _figures(result),
         Text(result.summary, "plain" if result.met else "bad"),
+        controls,
         Columns(chart, Table(table)),
         recipes,
     ]
@@ -111,7 +119,16 @@ def _figure(result: Search, adopted: int | None) -> dict[str, Any]:
         ),
     ]
     limit = budget.max_drop if by_drop else budget.min_sqnr
-    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
+    line = {
+        "name": "budget",
+        "showlegend": True,
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "y0": limit,
+        "y1": limit,
+    }
     unit = "" if objective.unit == objective.name else f", {'KiB' if in_bytes else objective.unit}"
     layout = {
         "xaxis": {"title": {"text": objective.name + unit}},

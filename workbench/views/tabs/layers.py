@@ -47,7 +47,8 @@ def layers(view: View) -> Iterator[Content]:
     if view.live:
         yield layer_graph(view)
     else:
-        table = experiment.layers().dropna(axis=1, how="all")
+        table = experiment.layers().dropna(axis=1, how="all").drop(columns="placement_reason", errors="ignore")
+        table = table[sorted(table.columns, key=lambda name: name == "reason")]
         yield [
             layer_graph(view),
             Table(table.rename(columns=lambda name: name.replace("_", " ")), selects=list(table.index)),
@@ -65,12 +66,13 @@ def _errors(view: View, column: str) -> dict[str, float]:
 
 @colouring("error: own SQNR", order=20, when=has_reference)
 def local_error(view: View) -> Scale:
-    return Scale(_errors(view, "local_sqnr_db"), words.decibels, low_is_bad=True)
+    return Scale(_errors(view, "local_sqnr_db"), words.decibels, low_is_bad=True, caption="given exact inputs")
 
 
 @colouring("error: accumulated SQNR", order=21, when=has_reference)
 def accumulated_error(view: View) -> Scale:
-    return Scale(_errors(view, "accumulated_sqnr_db"), words.decibels, low_is_bad=True)
+    errors = _errors(view, "accumulated_sqnr_db")
+    return Scale(errors, words.decibels, low_is_bad=True, caption="with the error of all earlier layers")
 
 
 @colouring("kernel", order=70, when=has_kernels)

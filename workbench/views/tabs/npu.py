@@ -40,6 +40,7 @@ from workbench.views.kit import (
     tab,
     words,
 )
+from workbench.views.view import REPORT
 
 _DEVICES = {"NPU": paint.BLUE, "CPU": paint.ORANGE, "refused": paint.RED}
 _COMPARED = ("ethos-u55-64", "ethos-u55-128", "ethos-u65-256", "ethos-u85-256", "ethos-u85-1024")
@@ -113,7 +114,7 @@ def _overview(compiled: Compiled) -> Content:
     vela, on_cpu = summary["vela"], summary["cpu_ops"]
     figures = Figures(
         _cycles(compiled),
-        Figure("latency", f"{summary['latency_ms']:.3g} ms", f"estimate, at {summary['clock_hz'] / 1e6:g} MHz"),
+        _latency(compiled),
         Figure("SRAM", words.size(summary["sram_bytes"])),
         Figure("flash", words.size(summary["flash_bytes"]), "weights and tables"),
         file,
@@ -136,6 +137,12 @@ def _cycles(compiled: Compiled) -> Figure:
     count = len(compiled.cpu_ops)
     note = f"estimate, plus {words.counted(count, 'layer')} on the CPU" if count else "estimate"
     return Figure("cycles", words.amount(compiled.summary["cycles"]), note, "warn" if count else "plain")
+
+
+def _latency(compiled: Compiled) -> Figure:
+    summary = compiled.summary
+    note = f"estimate, at {summary['clock_hz'] / 1e6:g} MHz" + ", NPU only" * bool(compiled.cpu_ops)
+    return Figure("latency", f"{summary['latency_ms']:.3g} ms", note)
 
 
 def _details(compiled: Compiled) -> Content:
@@ -234,12 +241,12 @@ def _per_layer(view: View, figure: str) -> dict[str, float]:
 
 @colouring("cycles", order=60, when=_has_npu)
 def cycles(view: View) -> Scale:
-    return Scale(_per_layer(view, "cycles"), words.amount)
+    return Scale(_per_layer(view, "cycles"), words.amount, caption="Vela's estimate")
 
 
 @colouring("SRAM", order=61, when=_has_npu)
 def sram(view: View) -> Scale:
-    return Scale(_per_layer(view, "sram_bytes"), words.size)
+    return Scale(_per_layer(view, "sram_bytes"), words.size, caption="in use while the layer runs")
 
 
 @colouring("placement", order=62, when=_has_npu)
@@ -251,7 +258,11 @@ def placement(view: View) -> Categories:
 @headline("npu", order=60, when=_has_npu)
 def npu_headline(view: View) -> list[Figure]:
     compiled = _compiled(view)
-    return [Figure("cycles", "none", "does not compile", "bad") if compiled is None else _cycles(compiled)]
+    if compiled is None:
+        return [Figure("cycles", "none", "does not compile", "bad")]
+    summary = compiled.summary
+    memory = Figure("flash", words.size(summary["flash_bytes"]), f"SRAM {words.size(summary['sram_bytes'])}")
+    return [_cycles(compiled), *([_latency(compiled)] if view.get(REPORT) else []), memory]
 
 
 @inspector("On the NPU", order=60, when=_has_npu)
@@ -292,6 +303,11 @@ def npu_findings(view: View) -> Iterator[Finding]:
         line = f"bench.recipe = bench.recipe.quantize({', '.join(map(repr, off[:5]))})" if off else ""
         text = f"The cycles leave out {words.counted(len(names), 'layer')} on the CPU. {names[0]!r} {_why(on_cpu[0])}."
         yield Finding(text, "" if experiment.prepared.imported else line, layers=names)
+    else:
+        summary = compiled.summary
+        text = f"Every layer runs on the NPU, in about {summary['latency_ms']:.3g} ms, with "
+        text += f"{words.size(summary['sram_bytes'])} of SRAM and {words.size(summary['flash_bytes'])} of flash."
+        yield Finding(text, 'bench.compile().save("out")', "good")
     yield from _coarse_dense(experiment)
 
 

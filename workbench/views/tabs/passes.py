@@ -34,7 +34,7 @@ from workbench.views.kit import (
 )
 
 _COLOURS = {"removed": paint.RED, "added": paint.GREEN, "changed": paint.BLUE, "refused": paint.PINK}
-_GRAPH_HEIGHT = 340
+_GRAPH_HEIGHT = 380
 _MOST_IN_FOCUS = 6
 
 
@@ -83,9 +83,16 @@ def stepper(view: View, trace: Trace, key: str) -> Content:
     # An upgrade of the opset comes first, and seldom has anything to show.
     first = next((name for name, step in zip(options, active, strict=True) if step.diff), None)
     return [
+        None if view.live or not active else _overview(active),
         Switch(key, options, style="steps", default=first),
         Text(f"Nothing to do for {', '.join(idle)}.", "muted") if idle else None,
     ]
+
+
+def _overview(steps: Sequence[Step]) -> Table:
+    """Every step at once, for a reader who can't click through them."""
+    rows = [(step.name, len(step.rewrites), len(step.refusals), _difference(step).value) for step in steps]
+    return Table(pd.DataFrame(rows, columns=["pass", "rewrites", "refused", "difference, of the outputs' range"]))
 
 
 def _step(view: View, step: Step, key: str) -> Content:
@@ -118,7 +125,7 @@ def _difference(step: Step) -> Figure:
 
 def _node_counts(found: Diff) -> list[Figure]:
     counts = {"removed": found.removed, "added": found.added, "changed": found.changed}
-    return [Figure(label, f"{len(names):,}", "node" + "s" * (len(names) != 1)) for label, names in counts.items()]
+    return [Figure(label, f"{len(names):,}") for label, names in counts.items()]
 
 
 def _table(found: Diff, notes: Sequence[Note], heading: str) -> Content:

@@ -20,7 +20,11 @@ def qdq(view: View) -> Content:
     experiment = view.experiment
     if not experiment.can_quantize:
         return [Text("Scales need data: wb.load(model, data=...).", "info"), sites_table(experiment.plan, {})]
-    return quantizers(experiment.quantized)
+    quantized = experiment.quantized
+    if view.live:
+        return quantizers(quantized)
+    # On paper, a switch would hide the scales.
+    return [qdq_graph(quantized, whole=False), sites_table(quantized.plan, quantized.encodings)]
 
 
 def quantizers(quantized: Quantized, whole: bool = False) -> Content:

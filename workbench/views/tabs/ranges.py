@@ -54,24 +54,24 @@ def histogram(view: View, layer: Layer) -> Content:
     low, high = map(float, encoding.range)
     left, right = min(low, stats.low), max(high, stats.high)
     layout["xaxis"]["range"] = [left - (right - left) / 12, right + (right - left) / 12]
-    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": paint.ORANGE, "width": 3}}
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": paint.ORANGE, "width": 2}}
     layout["shapes"] = [{**line, "x0": end, "x1": end} for end in (low, high)]
 
-    def dragged(lines: list[tuple[float, float]]) -> None:
-        # A line that was taken by one end has tilted, and the end that moved is the one meant.
-        ends = [max(xs, key=lambda x: abs(x - was)) for xs, was in zip(lines, (low, high), strict=True)]
+    def dragged(ends: list[float]) -> None:
         wanted = float(f"{min(ends):.4g}"), float(f"{max(ends):.4g}")
         view.edit(lambda now: _without_range(now, layer).quantize(layer.name, range=wanted))
 
     lower, upper, counts = stats.bins()
     beyond = (upper < low - encoding.scale / 2) | (lower > high + encoding.scale / 2)
-    text = f"Range {words.cell(low)} to {words.cell(high)} clips {counts[beyond].sum() / counts.sum():.3%}"
+    text = (
+        f"Range {words.cell(low)} to {words.cell(high)} clips {counts[beyond].sum() / counts.sum():.3%} of the values"
+    )
     text += ", before refinements." if recipe.refinements else "."
     reset = Button("Reset range", lambda: view.edit(lambda now: _without_range(now, layer)))
     return [
         Chart({"data": [bars], "layout": layout}, height=130, on_drag=dragged),
         Row(
-            Text(text + " Drag a line to change it." * view.live, "muted"),
+            Text(text + " Drag its ends to change it." * view.live, "muted"),
             reset if _without_range(recipe, layer) != recipe else None,
         ),
     ]

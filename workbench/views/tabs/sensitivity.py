@@ -37,6 +37,7 @@ REPORTED_LAYERS = 300
 """The work grows with the square of the depth, so a report on more quantized layers does not start it."""
 _REDRAW_SECONDS = 0.3
 _WORST = "sensitivity: worst"
+_MARKERS = ("only_weights_db", paint.BLUE, "circle"), ("only_activations_db", paint.ORANGE, "diamond")
 _LABELS = {
     "only_weights_db": "only weights",
     "only_activations_db": "only activations",
@@ -84,7 +85,8 @@ def alone(view: View, result: Sensitivity) -> Content:
 
 
 def _colours(result: Sensitivity) -> Scale:
-    return Scale(result.table["sqnr_db"].to_dict(), words.decibels, low_is_bad=True)
+    caption = "the output's SQNR with only this layer's weights, or activations, quantized"
+    return Scale(result.table["sqnr_db"].to_dict(), words.decibels, low_is_bad=True, caption=caption)
 
 
 def _actions(view: View, result: Sensitivity) -> Content:
@@ -94,23 +96,27 @@ def _actions(view: View, result: Sensitivity) -> Content:
     if not ranked:
         return None
     count = min(view.get(_WORST, 3), len(ranked))
-    narrow = [name for name in ranked if any(site.scheme.bits != 16 for site in decisions[name].sites)][:count]
-    target = experiment.target
+    worst, target = ranked[:count], experiment.target
     can_widen = 16 in target.allowed_activations.get("bits", (16,))
     hint = None if can_widen else f"Target '{target.name}' has no 16-bit kernels."
+    # Wider weights cost size, so only layers whose weights are the greater trouble get them.
+    figures = result.table.loc[worst]
+    heavy = list(figures.index[figures["only_weights_db"] == figures["sqnr_db"]])
+    widest = Scheme(bits=max(target.allowed_weights.get("bits", (16,))), packed=False)
 
     def widen(recipe: Any) -> Any:
-        wide_weights = (
-            Scheme(bits=16, packed=False) if 16 in target.allowed_weights.get("bits", (16,)) else Scheme(bits=8)
-        )
-        worst = result.table.loc[narrow]
-        weights = list(worst.index[worst["only_weights_db"] == worst["sqnr_db"]])
-        return recipe.quantize(narrow, activations=Scheme(bits=16)).quantize(weights, weights=wide_weights)
+        return recipe.quantize(worst, activations=Scheme(bits=16)).quantize(heavy, weights=widest)
 
+    narrow = any(
+        site.scheme.bits < (16 if site.role != "weight" else widest.bits if name in heavy else 0)
+        for name in worst
+        for site in decisions[name].sites
+    )
     return Row(
         Select("worst", range(1, min(len(ranked), 20) + 1), count, view.setter(_WORST)),
-        Button(f"Leave the worst {count} in float", lambda: view.edit(lambda recipe: recipe.skip(ranked[:count]))),
-        Button("Raise them to 16 bits", lambda: view.edit(widen), enabled=can_widen and bool(narrow), hint=hint),
+        Button(f"Leave the worst {count} in float", lambda: view.edit(lambda recipe: recipe.skip(worst))),
+        Button("Raise them to 16 bits", lambda: view.edit(widen), enabled=can_widen and narrow, hint=hint),
+        Text(words.listed(worst), "muted") if view.live else None,
     )
 
 
@@ -124,13 +130,17 @@ def _ranking(result: Sensitivity) -> Content:
             "x": worst[column].round(2).tolist(), "y": [plain(name) for name in names],
             "marker": {"color": colour, "size": 9, "symbol": symbol}, "hovertemplate": "%{y}: %{x:.1f} dB",
         }
-        for column, colour, symbol in [("only_weights_db", paint.BLUE, "circle"), ("only_activations_db", paint.ORANGE, "diamond")]
+        for column, colour, symbol in _MARKERS
     ]  # fmt: skip
-    layout = {"xaxis": {"title": {"text": "output SQNR, dB: lower is worse"}}, "yaxis": {"type": "category"}}
+    layout = {
+        "xaxis": {"title": {"text": "output SQNR, dB: lower is worse"}},
+        "yaxis": {"type": "category", "dtick": 1},
+    }
     shown = table[list(_LABELS)].round(1).rename(columns=_LABELS)
     return [
         Columns(
-            Chart({"data": dots, "layout": layout}, height=230, selects=True), Table(shown, selects=list(table.index))
+            Chart({"data": dots, "layout": layout}, height=80 + 20 * len(names), selects=True),
+            Table(shown, selects=list(table.index)),
         ),
         Text(
             f"The output's SQNR in dB on {words.counted(result.samples, 'sample')}, each from a model that was run. "

@@ -5,22 +5,25 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from workbench import jobs
 from workbench.analysis.evaluation import Evaluation
+from workbench.errors import ModelError
 from workbench.graph.layers import WEIGHTED_KINDS
 from workbench.quant.recipe import Recipe
 from workbench.views.blocks import Tone
 from workbench.views.edits import shortest_names
 from workbench.views.kit import Figure, Finding, View, findings, headline, words
 from workbench.views.tabs.layers import has_kernels, has_reference
-from workbench.views.view import TIMED
+from workbench.views.view import REPORT
 
 BAD_DB, FAIR_DB = 10, 20
 """Centred SQNR at the output, in dB: below the first a model is suspect, and below the second worth a look."""
 TIMED_SECONDS, TIMED_RUNS = 1.0, 30
 SMALL_MODEL_SECONDS = 1e-3
+SHIPPED_MACS = 1e10
 
 
 def _weighted(experiment: Any) -> list[str]:
@@ -47,16 +50,25 @@ def size(view: View) -> list[Figure]:
         return [Figure("float size", words.size(before), "quantizing needs data")]
     after = experiment.quantized.size_bytes
     change = f"{before / after:.1f}× less than" if after < before else "no less than"
-    return [
-        Figure(
-            "size", words.size(after), "as ONNX" if experiment.prepared.imported else f"{change} {words.size(before)}"
-        )
-    ]
+    label = "size as ONNX" if experiment.target.compiles or experiment.prepared.imported else "size"
+    return [Figure(label, words.size(after), "" if experiment.prepared.imported else f"{change} {words.size(before)}")]
 
 
 @headline("accuracy", order=30, when=has_reference)
 def accuracy(view: View) -> list[Figure]:
-    return evaluation_figures(view.experiment.evaluate(live=True), "Q/DQ model, " * view.experiment.target.compiles)
+    return evaluation_figures(*_evaluation(view))
+
+
+def _evaluation(view: View) -> tuple[Evaluation, str]:
+    """The result, and what was run. A report runs the file that ships, if its slow reference kernels allow."""
+    experiment = view.experiment
+    if not experiment.target.compiles:
+        return experiment.evaluate(), ""
+    if view.get(REPORT) and experiment.costs()["rewritten"]["macs"].sum() * experiment.samples.count < SHIPPED_MACS:
+        # The NPU's findings say why a model has no integer file.
+        with suppress(ModelError):
+            return experiment.evaluate(), ".tflite, "
+    return experiment.evaluate(live=True), "Q/DQ, "
 
 
 def evaluation_figures(result: Evaluation, subject: str = "") -> list[Figure]:
@@ -81,7 +93,7 @@ def speed(view: View) -> list[Figure]:
     kernels, weighted = experiment.kernels(), _weighted(experiment)
     count = sum(kernels[name].integer for name in weighted)
     figures = [Figure("integer kernels", f"{count:,} / {len(weighted):,}", "in ONNX Runtime")]
-    if view.get(TIMED) and has_reference(experiment):
+    if view.get(REPORT) and has_reference(experiment):
         before, after = _latencies(experiment)
         figures.append(Figure("speed", f"{before / after:.1f}× float's", f"{after * 1e3:.3g} ms a sample, on this CPU"))
     return figures
@@ -105,10 +117,6 @@ def _time(experiment: Any) -> list[float]:
     return [min(taken) for taken in times]
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
 def _line(experiment: Any, method: str, names: Sequence[str]) -> str:
     return f"bench.recipe = bench.recipe.{method}({', '.join(map(repr, shortest_names(experiment.model, names)))})"
 
@@ -123,7 +131,7 @@ def no_data(view: View) -> Iterator[Finding]:
 @findings("accuracy", order=10, when=has_reference)
 def accuracy_findings(view: View) -> Iterator[Finding]:
     experiment = view.experiment
-    result = experiment.evaluate(live=True)
+    result, _ = _evaluation(view)
     text = f"The output's SQNR is {words.decibels(result.sqnr_db)} on {words.counted(result.samples, 'kept sample')}"
     text += f", and {result.agreement:.1%} of the top classes agree with float."
     drop = 0 if result.score is None else result.float_score - result.score
@@ -159,7 +167,7 @@ def float_layers(view: View) -> Iterator[Finding]:
             by_reason[decision.reason, decision.quantizable and not experiment.prepared.imported].append(name)
     for (reason, quantizable), names in sorted(by_reason.items(), key=lambda item: -len(item[1]))[:5]:
         stored = words.amount(sum(experiment.model.layers[name].parameters for name in names))
-        text = f"{stored} parameters stay in float, in {_listed(names)}: {reason}."
+        text = f"{stored} parameters stay in float, in {words.listed(names)}: {reason}."
         yield Finding(text, _line(experiment, "quantize", names) if quantizable else "", "info", tuple(names))
 
 
@@ -169,7 +177,7 @@ def float_kernels(view: View) -> Iterator[Finding]:
     kernels, decisions = experiment.kernels(), experiment.plan.decisions
     slow = [name for name in _weighted(experiment) if decisions[name].quantized and not kernels[name].integer]
     if slow:
-        text = f"ONNX Runtime has no integer kernel for {_listed(slow)} with this scheme: smaller, but no faster."
+        text = f"ONNX Runtime has no integer kernel for {words.listed(slow)} with this scheme: smaller, but no faster."
         line = "" if experiment.prepared.imported else _line(experiment, "skip", slow)
         yield Finding(f"{text} Where size does not matter, float is as fast and exact.", line, "info", tuple(slow))
 

@@ -35,7 +35,8 @@ export interface Arrangement {
 
 export const CARD = 38;
 export const GAP = 30;
-const NOTE = 46;
+const CARD_WIDTH = 208;
+const NOTE = 56;
 const FRAME = { side: 16, top: 6, bottom: 0 };
 const GUTTER = 76;
 
@@ -56,7 +57,9 @@ function card(tree: Tree, member: Member): Block {
   const item = tree.item(member);
   const [name, title] = [textWidth(tree.label(member), "name"), textWidth(item.title, "detail")];
   const text = "end" in item ? Math.max(name, title) + 12 : Math.max(name + (member < 0 ? 22 : 0), title + NOTE);
-  const w = Math.max("end" in item ? 110 : 192, Math.ceil((clamp(text, 0, 240) + 24 + dockWidth(tree, member)) / 8) * 8);
+  const needed = clamp(text, 0, 240) + 24 + dockWidth(tree, member);
+  // Few widths, so that the sides of a column line up.
+  const w = "end" in item ? Math.max(110, needed) : CARD_WIDTH + Math.max(0, Math.ceil((needed - CARD_WIDTH) / 28)) * 28;
   return { w, h: CARD, axis: w / 2 };
 }
 
@@ -171,17 +174,22 @@ export function bestBreaks(tree: Tree, open: Set<Member>, window: { w: number; h
     tops[rows[index]] = cell.y;
     crowd[rows[index]] = (crowd[rows[index]] ?? 0) + 1;
   });
+  // Each cell of the row above a cut sends a wire across the gutter.
+  const crossing = (row: number) => crowd[row - 1] ?? 1;
   const zoom = ({ bounds }: Arrangement) => Math.min(1, window.w / bounds.w, window.h / bounds.h);
-  let best = { breaks: [] as number[], zoom: zoom(single) };
-  for (let count = 2; count <= 6 && single.bounds.h * readable < 6 * window.h; count++) {
-    const breaks = Array.from({ length: count - 1 }, (_, cut) => {
-      const wanted = (single.bounds.h * (cut + 1)) / count;
-      const cost = (row: number) => Math.abs(tops[row] - wanted) + 45 * Math.min(crowd[row], crowd[row - 1] ?? 1);
+  const cuts = (count: number, wireCost: number) =>
+    Array.from({ length: count - 1 }, (_, cut) => {
+      const cost = (row: number) => Math.abs(tops[row] - (single.bounds.h * (cut + 1)) / count) + wireCost * crossing(row);
       return tops.reduce((found, _, row) => (row && cost(row) < cost(found) ? row : found), tops.length - 1);
     });
-    if (breaks.includes(0) || new Set(breaks).size < breaks.length) break;
-    const reached = zoom(arrange(tree, open, breaks));
-    if (reached > best.zoom * 1.12) best = { breaks, zoom: reached };
+  let best = { breaks: [] as number[], merit: zoom(single) < readable ? 0 : zoom(single) };
+  for (let count = 2; count <= 6 && single.bounds.h * readable < 6 * window.h; count++) {
+    for (const breaks of [cuts(count, 110), cuts(count, 20)]) {
+      if (breaks.includes(0) || new Set(breaks).size < breaks.length) continue;
+      const reached = zoom(arrange(tree, open, breaks));
+      const merit = breaks.reduce((left, row) => left * 0.96 * 0.88 ** (Math.min(crossing(row), 3) - 1), reached);
+      if (reached >= readable && merit > best.merit) best = { breaks, merit };
+    }
   }
-  return best.zoom >= readable ? best.breaks : [];
+  return best.breaks;
 }

@@ -48,6 +48,14 @@ export class Look {
     return this.shares(member).at(this.paint.worstFirst ? -1 : 0)?.[0] ?? UNPAINTED;
   }
 
+  /** The style of a member's card. On a scale the worst are filled most, so that they stand out in both themes. */
+  fill(member: Member): string {
+    const { colours, worstFirst } = this.paint;
+    const colour = this.colour(member);
+    const heat = Math.max(0, colours.indexOf(colour)) / (colours.length - 1);
+    return `--colour:${colour}${worstFirst ? `;--strength:${(0.6 + 2.2 * heat).toFixed(2)}` : ""}`;
+  }
+
   note(member: Member): string {
     const names = this.tree.layers(member).map((node) => this.tree.item(node).name);
     if (!this.paint.notes) return member < 0 ? "" : (own(this.marks.notes, names[0] ?? "") ?? "");
@@ -56,8 +64,8 @@ export class Look {
   }
 }
 
-const rect = (style: string, { x, y, w, h }: Rect, rx: number, colour?: string) =>
-  svg("rect", { class: style, x, y, width: w, height: h, rx, style: colour && `--colour:${colour}` });
+const rect = (style: string, { x, y, w, h }: Rect, rx: number, fill?: string) =>
+  svg("rect", { class: style, x, y, width: w, height: h, rx, style: fill });
 
 const text = (style: string, x: number, y: number, content: string) => content && svg("text", { class: style, x, y }, content);
 
@@ -85,23 +93,23 @@ export function drawBox(look: Look, box: Box): SVGGElement {
     const title = text("qw-detail qw-middle", x + w / 2, y + 30, fitted(item.title, "detail", w - 24));
     return clickable(look, member, "qw-end", rect("qw-card", body, h / 2), name, title);
   }
-  const [colour, note] = [look.colour(member), look.note(member)];
+  const [fill, note] = [look.fill(member), look.note(member)];
   const noted = note ? textWidth(note, "detail") + 10 : 0;
   const labels = [
     text("qw-name", x + 14, y + 16, fitted(tree.label(member), "name", w - (member < 0 ? 44 : 22))),
     text("qw-detail", x + 14, y + 30, fitted(item.title, "detail", w - 22 - noted)),
     text("qw-note", x + w - 8, y + 30, note),
   ];
-  const card = rect("qw-card", body, 6, colour);
+  const card = rect("qw-card", body, 6, fill);
   if (member < 0) {
-    const behind = rect("qw-card qw-behind", { x: x + 4, y: y + 4, w, h }, 6, colour);
+    const behind = rect("qw-card qw-behind", { x: x + 4, y: y + 4, w, h }, 6, fill);
     const parts = [behind, card, ...stripe(look.shares(member), body), ...labels, toggle(x + w - 21, y + 4, false)];
     return clickable(look, member, "qw-scope", ...parts);
   }
-  const node = clickable(look, member, "qw-node", card, ...stripe([[colour, 1]], body), ...labels);
+  const node = clickable(look, member, "qw-node", card, ...stripe([[look.colour(member), 1]], body), ...labels);
   const docked = tree.docked.get(member);
   if (docked === undefined) return node;
-  const side = rect("qw-card", { x: x + w + 2, y, w: box.dock - 2, h }, 6, look.colour(docked));
+  const side = rect("qw-card", { x: x + w + 2, y, w: box.dock - 2, h }, 6, look.fill(docked));
   const title = text("qw-detail qw-middle", x + w + 1 + box.dock / 2, y + 23, tree.item(docked).title);
   return svg("g", {}, clickable(look, docked, "qw-node", side, title), node);
 }
@@ -111,7 +119,7 @@ function stripe(shares: [string, number][], { x, y, h }: Rect): SVGRectElement[]
   let top = y + 5;
   return shares.map(([colour, count]) => {
     top += count * unit;
-    return rect("qw-stripe", { x: x + 4, y: top - count * unit, w: 5, h: count * unit }, 1.5, colour);
+    return rect("qw-stripe", { x: x + 4, y: top - count * unit, w: 5, h: count * unit }, 1.5, `--colour:${colour}`);
   });
 }
 

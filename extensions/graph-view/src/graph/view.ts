@@ -10,6 +10,7 @@ import { boxOf, type Wire, wire } from "./wires";
 
 const SMALLEST_DETAILED_ZOOM = 0.3;
 const MOST_DETAILED_BOXES = 700;
+const FOCUS_ZOOM = 0.8;
 
 /** Where the user is in a scene. It outlives a view, so that a change of tab keeps the place. */
 export interface Position {
@@ -65,9 +66,9 @@ export class GraphView {
     if (marks === before.marks && paint === before.paint && selection === before.selection) return;
     this.look = new Look(this.tree, marks, paint, selection);
     this.invalidate();
-    if (String(marks.focus) !== String(before.marks.focus)) {
-      this.reveal(marks.focus.flatMap((name) => this.tree.byName.get(name) ?? []));
-    }
+    if (String(marks.focus) === String(before.marks.focus)) return;
+    this.position.moved = false;
+    if (this.sized) this.start();
   }
 
   resize(w: number, h: number): void {
@@ -76,9 +77,22 @@ export class GraphView {
     Object.assign(this.camera, { w, h });
     this.surface.setAttribute("viewBox", `0 0 ${w} ${h}`);
     this.sized = true;
-    if (!this.position.moved) this.home();
+    if (!this.position.moved) this.start();
     this.reveal(this.wanted.splice(0));
     this.draw();
+  }
+
+  /** A graph with a focus is one column at one zoom, so that two of them can be compared side by side. */
+  private start(): void {
+    const focus = this.look.marks.focus.flatMap((name) => this.tree.byName.get(name) ?? []);
+    if (!focus.length) return this.home();
+    for (const group of focus.flatMap((member) => this.tree.around(member))) this.position.open.add(group);
+    this.position.breaks = [];
+    this.rearrange();
+    const places = focus.map((member) => this.placeOf(member));
+    this.camera.zoom = FOCUS_ZOOM;
+    this.camera.centre(enclose(places));
+    this.camera.include(places[0]);
   }
 
   /** The whole graph if it can be read so, and else its start. */
@@ -127,7 +141,7 @@ export class GraphView {
     if (!this.sized || !members.length) return;
     const closed = members.flatMap((member) => this.tree.around(member)).filter((group) => !this.position.open.has(group));
     for (const group of closed) this.position.open.add(group);
-    if (closed.length) this.position.moved ? this.rearrange() : this.home();
+    if (closed.length) this.position.moved ? this.rearrange() : this.start();
     const places = members.map((member) => this.placeOf(member));
     const area = enclose(places);
     const { x, y, w, h } = this.camera.window;
