@@ -107,7 +107,7 @@ def workbench(recipe="default", sweep=False):
             bench.recipe = bench.recipe.quantize(activations=False).quantize(op="Linear", weights=blocks)
         quantized = bench.quantize()
         quantized.save(out)
-        return {"trials": [[repr(trial.step), round(trial.sqnr_db, 1), trial.kept] for trial in quantized.trials]}
+        return {"trials": list(map(repr, quantized.trials))}
 
     def run_sweep(model, data, out):
         samples = {name: array[:SWEEP_SAMPLES] for name, array in data.items()}

@@ -40,7 +40,7 @@ def quantize(
         cache: Keeps work between calls with the same `model`, `stats`, `samples` and `runtime`. Threads may share it.
     """
     cache = {} if cache is None else cache
-    store = cache.setdefault(Store, Store())
+    store = cache.setdefault(Store, Store(model.weight_bytes))
     if pinned or not plan.all_sites or not (recipe.refinements or recipe.only_if_better):
         encodings = choose_encodings(model, plan, recipe.calibrator, stats, pinned, cache)
         return Quantized(apply(model, plan, encodings, store.nearest(None)), model, plan, encodings, runtime)

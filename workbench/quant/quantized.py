@@ -29,7 +29,7 @@ class Quantized(Displayable):
         model: The Q/DQ graph.
         float_model: The float graph whose tensors those of `model` approximate, name by name.
         encodings: The scale and zero point of each site, by (layer, role, index).
-        trials: With `Recipe.best()`, each step that was tried, its SQNR on held-out samples, and whether it was kept.
+        trials: With `Recipe.best()`, each model that was tried, with its SQNR on held-out samples.
     """
 
     model: Model

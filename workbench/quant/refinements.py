@@ -47,11 +47,11 @@ class Trial:
     """One model that `Recipe.best()` built and judged.
 
     Args:
-        step: What it added to the best model so far. The first trial is the recipe's calibrator alone.
         sqnr_db: On the held-out samples.
-        kept: Whether the step is part of the final model.
+        chosen: Whether it is the model that was returned.
     """
 
-    step: Refinement | Calibrator
+    calibrator: Calibrator
+    refinements: tuple[Refinement, ...]
     sqnr_db: float
-    kept: bool
+    chosen: bool = False

@@ -12,8 +12,9 @@ from workbench.quant.refine import bias
 BEST_PEER_SQNR = {"resnet8": 21.9, "dscnn": 29.3, "vww": 21.8, "autoencoder": 6.7}
 
 
-def kept(result):
-    return {type(trial.step) for trial in result.trials if trial.kept}
+def chosen(result):
+    (trial,) = [trial for trial in result.trials if trial.chosen]
+    return trial
 
 
 @pytest.mark.parametrize("name", BEST_PEER_SQNR)
@@ -33,30 +34,39 @@ def test_the_trials_give_the_held_out_sqnr_of_the_model_that_is_returned():
     result = quantized(model, data, wb.Recipe.best())
     held_out = data[3::4]
     measured = decibels(run(model, held_out)[0], run(result.to_proto(), held_out)[0], centred=True)
-    assert [trial for trial in result.trials if trial.kept][-1].sqnr_db == pytest.approx(measured, abs=0.05)
-    assert result.trials[0].step == wb.Recipe().calibrator
+    assert chosen(result).sqnr_db == pytest.approx(measured, abs=0.05)
+    assert (result.trials[0].calibrator, result.trials[0].refinements) == (wb.Recipe().calibrator, ())
     assert measured > result.trials[0].sqnr_db + 5
-    assert wb.Equalize in kept(result)
+    assert wb.Equalize in map(type, chosen(result).refinements)
 
 
 def test_a_step_that_does_harm_is_dropped(monkeypatch):
     monkeypatch.setattr(bias, "measure_bias_changes", lambda *_: {"fc": np.ones(10, np.float32)})
     result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best())
-    (trial,) = [trial for trial in result.trials if trial.step == wb.CorrectBias()]
-    assert not trial.kept
+    (trial,) = [trial for trial in result.trials if wb.CorrectBias() in trial.refinements]
+    assert not trial.chosen
     assert trial.sqnr_db < 10 < 25 < decibels(run(small_cnn(), samples(*IMAGE))[0], result.run(samples(*IMAGE)))
 
 
 def test_a_calibrator_that_does_harm_is_replaced():
     result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best().calibrate(wb.Percentile(80)))
-    assert (result.trials[0].step, result.trials[0].kept) == (wb.Percentile(80), False)
+    assert result.trials[0].calibrator == wb.Percentile(80) != chosen(result).calibrator
 
 
 def test_only_the_refinements_that_the_recipe_names_are_tried():
     result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe(only_if_better=True).refine(wb.CorrectBias()))
-    assert {type(trial.step) for trial in result.trials} & {wb.Equalize, wb.OptimizeRounding, wb.CorrectBias} == {
-        wb.CorrectBias
-    }
+    assert {step for trial in result.trials for step in trial.refinements} == {wb.CorrectBias()}
+
+
+def test_each_equalisation_is_also_tried_without_clipping():
+    trials = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best()).trials
+    unclipped = {step for trial in trials if trial.calibrator == wb.MinMax() for step in trial.refinements}
+    assert unclipped >= {wb.Equalize(0.5), wb.Equalize(0.75)}
+
+
+def test_no_other_calibrator_is_tried_where_only_weights_are_quantized():
+    result = quantized(small_cnn(), samples(*IMAGE), wb.Recipe.best().quantize(activations=False))
+    assert {trial.calibrator for trial in result.trials} == {wb.Recipe().calibrator}
 
 
 def test_a_model_that_gives_only_a_class_is_judged_by_its_scores():

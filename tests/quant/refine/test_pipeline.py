@@ -97,7 +97,7 @@ def test_threads_may_share_the_cache():
     assert together == [content(quantized(model, data, recipe)) for recipe in recipes]
 
 
-@pytest.mark.parametrize("job", ["Measuring equalised ranges", "Measuring layer inputs", "Rounding weights", "Correcting biases", "Judging"])  # fmt: skip
+@pytest.mark.parametrize("job", ["Measuring tensors", "Rounding weights", "Correcting biases", "Judging"])
 def test_a_cancelled_job_leaves_the_bench_as_it_was(job):
     model, data, stop = small_cnn(), samples(*IMAGE, count=8), threading.Event()
     bench = wb.load(model, data, recipe=wb.Recipe.best(), threads=1)

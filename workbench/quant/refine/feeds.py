@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from workbench.runtime.session import Runtime, Session
 
 _HELD_OUT = 4
 """One batch in this many."""
+
+
+class Gauge(Protocol):
+    """Measures something of one tensor, batch by batch. Its result takes about `size` bytes."""
+
+    tensor: str
+    size: int
+
+    def see(self, array: np.ndarray, samples: int) -> None: ...
+
+    def result(self) -> Any: ...
 
 
 def small_batches(samples: Dataset, size: int) -> list[Batch]:
@@ -50,3 +62,14 @@ def watch(
     session = Session(model, runtime, outputs=computed, optimize=False) if computed else None
     for batch in jobs.progress(batches, what, sum(batch.count for batch in batches), lambda batch: batch.count):
         yield batch, {**batch.feed, **(session.run(batch.feed) if session else {})}
+
+
+def measure(
+    model: Model, gauges: Mapping[Hashable, Gauge], batches: Sequence[Batch], runtime: Runtime
+) -> dict[Hashable, Any]:
+    """Each gauge's result, from one pass over the batches."""
+    names = [gauge.tensor for gauge in gauges.values()]
+    for batch, arrays in watch(model, names, batches, runtime, "Measuring tensors") if gauges else ():
+        for gauge in gauges.values():
+            gauge.see(arrays[gauge.tensor], batch.count + batch.filler)
+    return {key: gauge.result() for key, gauge in gauges.items()}

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from workbench.data.dataset import Batch
 from workbench.graph.layers import Layer
-from workbench.graph.model import Model
 from workbench.graph.nodes import attribute, constant, name_of
 from workbench.graph.windows import Window, windows_of
-from workbench.quant.refine.feeds import watch
-from workbench.runtime.session import Runtime
 
 _WIDEST = 4608
 _MOST_ENTRIES = 2**26
@@ -90,19 +85,12 @@ class Moments:
     covariances: list[np.ndarray]
 
 
-def measure(
-    model: Model, wanted: Sequence[Features], batches: Sequence[Batch], runtime: Runtime
-) -> Mapping[Features, Moments]:
-    sums = {features: _Sums(features, len(batches)) for features in wanted}
-    for _, arrays in watch(model, [each.tensor for each in wanted], batches, runtime, "Measuring layer inputs"):
-        for features, gathered in sums.items():
-            gathered.add(arrays[features.tensor])
-    return {features: gathered.result() for features, gathered in sums.items()}
+class MomentsGauge:
+    """Draws as many rows from each of so many `batches`."""
 
-
-class _Sums:
     def __init__(self, features: Features, batches: int) -> None:
-        self._features, self._random = features, np.random.default_rng(0)
+        self.features, self.tensor, self.size = features, features.tensor, features.size
+        self._random = np.random.default_rng(0)
         groups, width = features.groups, features.width
         self._rows_per_batch = math.ceil(max(4 * min(width, _WIDEST), min(2**15, 2**24 // (groups * width))) / batches)
         self._pending: list[np.ndarray] = []
@@ -110,8 +98,8 @@ class _Sums:
         self._origin = np.zeros((groups, 1, width), np.float32)
         self._products = [np.zeros((groups, *(part.stop - part.start,) * 2), np.float32) for part in features.parts]
 
-    def add(self, array: np.ndarray) -> None:
-        self._pending.append(self._features.rows(array, self._rows_per_batch, self._random))
+    def see(self, array: np.ndarray, samples: int) -> None:
+        self._pending.append(self.features.rows(array, self._rows_per_batch, self._random))
         if sum(rows.shape[1] for rows in self._pending) >= _PENDING_ROWS:
             self._flush()
 
@@ -119,7 +107,7 @@ class _Sums:
         self._flush()
         count = max(self._count, 1)
         offset = (self._total / count).astype(np.float32)
-        for part, products in zip(self._features.parts, self._products, strict=True):
+        for part, products in zip(self.features.parts, self._products, strict=True):
             products /= count
             products -= offset[:, part, None] * offset[:, None, part]
         return Moments(self._count, offset + self._origin[:, 0], self._products)
@@ -136,5 +124,5 @@ class _Sums:
         self._count += rows.shape[1]
         self._total += rows.sum(1)
         with np.errstate(over="ignore", invalid="ignore"):
-            for part, products in zip(self._features.parts, self._products, strict=True):
+            for part, products in zip(self.features.parts, self._products, strict=True):
                 products += rows[:, :, part].swapaxes(1, 2) @ rows[:, :, part]

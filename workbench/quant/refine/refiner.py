@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +20,16 @@ from workbench.quant.calibrators import Calibrator
 from workbench.quant.encodings import choose_encodings
 from workbench.quant.plan import Plan, Site
 from workbench.quant.quantized import Quantized
-from workbench.quant.refine import bias, moments
+from workbench.quant.refine import bias
 from workbench.quant.refine.editing import owns_weights
 from workbench.quant.refine.equalize import Equalized, Freedom, equalize
-from workbench.quant.refine.moments import Features, Moments
-from workbench.quant.refine.rescaled import rescaled_stats
+from workbench.quant.refine.feeds import Gauge, measure
+from workbench.quant.refine.moments import Features, Moments, MomentsGauge
+from workbench.quant.refine.rescaled import RescaledGauge
 from workbench.quant.refine.rounding import Rounded, round_weights
 from workbench.quant.refine.store import Store
 from workbench.quant.refinements import CorrectBias, Equalize, OptimizeRounding, Refinement
-from workbench.quant.stats import Stats, TensorStats
+from workbench.quant.stats import Stats
 from workbench.runtime.session import Runtime
 
 _MOMENT_BYTES = 5 * 2**27
@@ -54,7 +56,7 @@ class Refiner:
         steps = {type(each): each for each in refinements}
         step = steps.get(Equalize)
         equalized = self._equalized(step) if isinstance(step, Equalize) else Equalized(self.model)
-        stats = self._stats([equalized])[0]
+        stats = self._stats(equalized)
         model, plan = equalized.model, equalized.extend(self.plan)
         variant = step and (step, self._freedom)
         key = ("encodings", len(self.batches), variant)
@@ -86,9 +88,15 @@ class Refiner:
             return quantized
         return write(bias.with_bias_changes(written, bias.measure_bias_changes(quantized, written, self.batches)))
 
-    def foresee(self, steps: Iterable[Equalize]) -> None:
+    def foresee(self, steps: Sequence[object]) -> None:
         """Measure what these steps will need in one pass over the samples, not in one each."""
-        self._stats([self._equalized(step) for step in steps])
+        gauges: dict[Hashable, Gauge] = {}
+        for step in steps:
+            gauges |= self._rescaled_gauges(self._equalized(step)) if isinstance(step, Equalize) else {}
+        if OptimizeRounding() in steps:
+            wanted = dict.fromkeys(Features.of(self.model.layers[site.layer]) for site in self._roundable)
+            gauges |= next(self._moment_gauges(wanted), {})
+        self._measured(gauges)
 
     @cached_property
     def _freedom(self) -> Freedom:
@@ -101,39 +109,22 @@ class Refiner:
             self.store.put(key, found, found.size)
         return found
 
-    def _stats(self, variants: Sequence[Equalized]) -> list[Stats]:
-        """Statistics for each variant, in which those of the quantized tensors are right."""
-        quantized = dict.fromkeys(name for site in self.plan.all_sites for name in site.grid.tensors)
-        keys = [
-            {
-                name: ("stats", len(self.batches), name, each.signature(name))
-                for name in quantized
-                if name in each.factors
-            }
-            for each in variants
-        ]
-        found: dict[tuple, TensorStats] = {key: self.store.get(key) for own in keys for key in own.values()}
-        missing = {
-            key: (name, each.factors[name])
-            for each, own in zip(variants, keys, strict=True)
-            for name, key in own.items()
-            if found[key] is None
-        }
-        measured = rescaled_stats(self.model, self.stats, list(missing.values()), self.batches, self.runtime)
-        for key, stats in zip(missing, measured, strict=True):
-            found[key] = self.store.put(key, stats, stats.keys.nbytes + stats.counts.nbytes)
-        return [
-            replace(self.stats, tensors={**self.stats, **{name: found[key] for name, key in own.items()}})
-            for own in keys
-        ]
+    @cached_property
+    def _roundable(self) -> list[Site]:
+        sites = [site for site in self.plan.all_sites if site.role == "weight" and site.scheme.bits != 16]
+        return [site for site in sites if owns_weights(self.model, self.model.layers[site.layer])]
+
+    def _stats(self, equalized: Equalized) -> Stats:
+        """Statistics in which those of the quantized tensors are right for the equalised model."""
+        gauges = self._rescaled_gauges(equalized)
+        rescaled = {gauges[key].tensor: found for key, found in self._measured(gauges).items()}
+        return replace(self.stats, tensors={**self.stats, **rescaled})
 
     def _rounded(self, equalized: Equalized) -> dict[Site, Rounded]:
         rounded: dict[Site, Rounded] = {}
         missing: dict[Features, list[tuple[Site, Layer, tuple]]] = {}
-        for site in self.plan.all_sites:
+        for site in self._roundable:
             layer = equalized.model.layers[site.layer]
-            if site.role != "weight" or site.scheme.bits == 16 or not owns_weights(equalized.model, layer):
-                continue
             features = Features.of(layer)
             scaling = equalized.signature(features.tensor, name_of(layer.output))
             key = ("rounded", len(self.batches), site.layer, site.scheme, scaling)
@@ -141,22 +132,41 @@ class Refiner:
                 rounded[site] = found
             else:
                 missing.setdefault(Features.of(self.model.layers[site.layer]), []).append((site, layer, key))
-        for features, measured in jobs.progress(self._moments(list(missing)), "Rounding weights", len(missing)):
+        for features, measured in jobs.progress(self._moments(missing), "Rounding weights", len(missing)):
             for site, layer, key in missing[features]:
                 own = round_weights(layer, site.scheme, measured, equalized.factors.get(Features.of(layer).tensor))
                 rounded[site] = self.store.put(key, own, own.integers.nbytes + 2 * own.encoding.scale.nbytes)
         return rounded
 
-    def _moments(self, wanted: list[Features]) -> Iterator[tuple[Features, Moments]]:
-        """Of the original model, so that they serve every equalisation and every scheme."""
-        passes: list[list[Features]] = []
+    def _moments(self, wanted: Iterable[Features]) -> Iterator[tuple[Features, Moments]]:
+        for gauges in self._moment_gauges(wanted):
+            yield from ((gauges[key].features, found) for key, found in self._measured(gauges).items())
+
+    def _moment_gauges(self, wanted: Iterable[Features]) -> Iterator[dict[Hashable, MomentsGauge]]:
+        """By pass. They measure the original model, so that they serve every equalisation and every scheme."""
+        gauges: dict[Hashable, MomentsGauge] = {}
         for features in wanted:
-            if (found := self.store.get(("moments", len(self.batches), features))) is not None:
-                yield features, found
-            elif passes and sum(each.size for each in passes[-1]) + features.size <= _MOMENT_BYTES:
-                passes[-1].append(features)
-            else:
-                passes.append([features])
-        for together in passes:
-            for features, found in moments.measure(self.model, together, self.batches, self.runtime).items():
-                yield features, self.store.put(("moments", len(self.batches), features), found, features.size)
+            if gauges and sum(each.size for each in gauges.values()) + features.size > _MOMENT_BYTES:
+                yield gauges
+                gauges = {}
+            gauges["moments", len(self.batches), features] = MomentsGauge(features, len(self.batches))
+        if gauges:
+            yield gauges
+
+    def _rescaled_gauges(self, equalized: Equalized) -> dict[Hashable, Gauge]:
+        quantized = dict.fromkeys(name for site in self.plan.all_sites for name in site.grid.tensors)
+        return {
+            ("stats", len(self.batches), name, equalized.signature(name)): RescaledGauge(
+                name, self.stats[name], factors
+            )
+            for name, factors in equalized.factors.items()
+            if name in quantized
+        }
+
+    def _measured(self, gauges: Mapping[Hashable, Gauge]) -> dict[Hashable, Any]:
+        """The gauges' results, from the store where it has them."""
+        found = {key: self.store.get(key) for key in gauges}
+        missing = {key: gauge for key, gauge in gauges.items() if found[key] is None}
+        for key, result in measure(self.model, missing, self.batches, self.runtime).items():
+            found[key] = self.store.put(key, result, gauges[key].size)
+        return found

@@ -145,7 +145,7 @@ class _Feedback:
 def _root(square: np.ndarray, order: np.ndarray) -> np.ndarray:
     """The lower Cholesky factor, with the features in this order."""
     try:
-        return cholesky(square[order][:, order].T, lower=True, overwrite_a=True, check_finite=False)
+        return cholesky(square.take(order, 0).take(order, 1).T, lower=True, overwrite_a=True, check_finite=False)
     except LinAlgError:  # rounding has left it indefinite: do without feedback
         return np.diag(np.sqrt(square.diagonal()[order]))
 

@@ -13,6 +13,7 @@ from workbench.graph import tensors
 from workbench.graph.model import Model
 from workbench.graph.nodes import name_of
 from workbench.quant.calibrators import MSE, Calibrator, MinMax, Percentile
+from workbench.quant.plan import Plan
 from workbench.quant.quantized import Quantized
 from workbench.quant.recipe import DEFAULT_CALIBRATOR, Recipe
 from workbench.quant.refine.refiner import Refiner
@@ -20,51 +21,51 @@ from workbench.quant.refinements import CorrectBias, Equalize, OptimizeRounding,
 from workbench.runtime.compare import Sqnr
 from workbench.runtime.session import Runtime, Session
 
-Step = Refinement | Calibrator
+_Move = tuple[Refinement | Calibrator, ...]
+"""Steps that are tried together."""
 
-_STRENGTHS = (0.75,)
+_ORDER = (Equalize, OptimizeRounding, CorrectBias)
+_STRONG = 0.75
 _CALIBRATORS = (DEFAULT_CALIBRATOR, MSE(), MinMax(), Percentile(99.999))
 _LEAST_GAIN_DB = 0.05
 _DECIDING_OPS = ("ArgMax", "Cast", "Identity", "Softmax")
 
 
 def choose(refiner: Refiner, recipe: Recipe, held_out: Sequence[Batch]) -> Quantized:
-    judge = _Judge(refiner.model, held_out, refiner.runtime)
-    steps = _steps(recipe)
-    refiner.foresee(step for step in steps if isinstance(step, Equalize))
-    kept: dict[type, Step] = {Calibrator: recipe.calibrator}
-    best = refiner.build(recipe.calibrator, ())
-    best_score = judge.score(best)
-    tried = [(dict(kept), recipe.calibrator, best_score, True)]
-    for step in jobs.progress(steps, "Trying refinements", len(steps)):
-        chosen = {**kept, _kind(step): step}
-        if any(chosen == earlier for earlier, *_ in tried):
+    judge, moves = _Judge(refiner.model, held_out, refiner.runtime), _moves(recipe, refiner.plan)
+    refiner.foresee([step for move in moves for step in move])
+    model = refiner.build(recipe.calibrator, ())
+    best = Trial(recipe.calibrator, (), judge.score(model))
+    trials = [best]
+    for move in jobs.progress(moves, "Trying refinements", len(moves)):
+        calibrator, refinements = _after(best, move)
+        if any((trial.calibrator, trial.refinements) == (calibrator, refinements) for trial in trials):
             continue
-        calibrator = chosen[Calibrator]
-        assert isinstance(calibrator, Calibrator)
-        candidate = refiner.build(calibrator, [each for each in chosen.values() if isinstance(each, Refinement)])
-        score = judge.score(candidate)
-        better = score > best_score + _LEAST_GAIN_DB
-        tried.append((chosen, step, score, better))
-        if better:
-            kept, best, best_score = chosen, candidate, score
-    trials = tuple(Trial(step, score, better and kept[_kind(step)] == step) for _, step, score, better in tried)
-    return replace(best, trials=trials)
+        candidate = refiner.build(calibrator, refinements)
+        trials.append(Trial(calibrator, refinements, judge.score(candidate)))
+        if trials[-1].sqnr_db > best.sqnr_db + _LEAST_GAIN_DB:
+            best, model = trials[-1], candidate
+    return replace(model, trials=tuple(replace(trial, chosen=trial is best) for trial in trials))
 
 
-def _kind(step: Step) -> type:
-    return Calibrator if isinstance(step, Calibrator) else type(step)
-
-
-def _steps(recipe: Recipe) -> list[Step]:
+def _moves(recipe: Recipe, plan: Plan) -> list[_Move]:
     """Rounding comes first, as equalising adds to the weights' burden, and again in case other errors hid its gain."""
-    asked = {
-        kind: [each for each in recipe.refinements if type(each) is kind]
-        for kind in (Equalize, OptimizeRounding, CorrectBias)
-    }
-    strengths = [Equalize(strength) for strength in _STRENGTHS if asked[Equalize]]
-    rounding = asked[OptimizeRounding]
-    return [*rounding, *asked[Equalize], *strengths, *_CALIBRATORS, *rounding, *asked[CorrectBias]]
+    equalizing, rounding, correcting = ([each for each in recipe.refinements if type(each) is kind] for kind in _ORDER)
+    equalizing += [Equalize(_STRONG)] if equalizing else []
+    moves: list[_Move] = [(step,) for step in (*rounding, *equalizing)]
+    if any(site.role != "weight" for site in plan.all_sites):
+        # Where a few large values carry the signal, as in transformers, equalising pays only if nothing is clipped.
+        moves += [(step, MinMax()) for step in equalizing]
+        moves += [(calibrator,) for calibrator in _CALIBRATORS]
+    return moves + [(step,) for step in (*rounding, *correcting)]
+
+
+def _after(trial: Trial, move: _Move) -> tuple[Calibrator, tuple[Refinement, ...]]:
+    """The trial's steps, with those of the move in place of any of the same kind."""
+    steps = (trial.calibrator, *trial.refinements, *move)
+    calibrators = [step for step in steps if isinstance(step, Calibrator)]
+    by_kind = {type(step): step for step in steps if isinstance(step, Refinement)}
+    return calibrators[-1], tuple(by_kind[kind] for kind in _ORDER if kind in by_kind)
 
 
 class _Judge:

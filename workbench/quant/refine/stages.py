@@ -60,7 +60,7 @@ class Stages:
             if isinstance(array := self.held[0][name_of(value)], np.ndarray):
                 value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
         part = Model(ir.Model(graph, ir_version=whole.ir_version), self._model.name)
-        return Session(part, self._runtime, optimize=False)
+        return Session(part, self._runtime)
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:

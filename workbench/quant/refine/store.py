@@ -17,14 +17,16 @@ from workbench.quant.plan import Site
 T = TypeVar("T")
 
 BUDGET = 2**30
-"""Bytes that are kept for one model."""
+"""Bytes that are kept for one model, or if that is more, `_COPIES` times those of its weights."""
+_COPIES = 5
+"""`Recipe.best()` needs two equalised copies, the moments and several roundings. With less it measures them again."""
 
 
 class Store:
     """Forgets what was used least recently. Values never change, so threads at worst compute one twice."""
 
-    def __init__(self) -> None:
-        self.budget, self.size = BUDGET, 0
+    def __init__(self, weight_bytes: int = 0) -> None:
+        self.weight_bytes, self.budget, self.size = weight_bytes, max(BUDGET, _COPIES * weight_bytes), 0
         self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -56,5 +58,5 @@ class Store:
 
         return rounder
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Store, ()  # another process starts with an empty one
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Store, (self.weight_bytes,)  # another process starts with an empty one
