@@ -112,6 +112,11 @@ def test_a_kernel_that_does_not_fit_is_an_error():
         prepare(model)
 
 
+def test_same_stays_where_runtimes_disagree_on_it():
+    body = 'y = Conv<auto_pad="SAME_UPPER", strides=[4,4]>(x, w)'
+    assert "runtimes disagree" in refusal(rewritten(parse(IMAGE, body, w=normal(2, 2, 1, 1))), "trim_padding")
+
+
 def test_same_stays_where_it_depends_on_a_dynamic_size():
     body = 'c = Conv<auto_pad="SAME_UPPER">(x, w) y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(c, w)'
     trace = rewritten(parse("(float[1,2,H,W] x) => (float[?,?,?,?] y)", body, w=normal(2, 2, 2, 3)))

@@ -11,6 +11,9 @@ import onnx_ir as ir
 from workbench.graph.nodes import attribute, dims, op_of
 
 WINDOW_OPS = ("Conv", "AveragePool", "MaxPool")
+MOST_UNREAD = 2
+"""If a SAME Conv's last window leaves more cells unread, ONNX Runtime shifts its windows, unlike the specification."""
+SHIFTED = "its stride far exceeds its kernel, and runtimes disagree on where SAME then puts its windows"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,8 @@ def windows_of(node: ir.Node) -> tuple[Window, ...] | str:
                 return "SAME padding with a stride depends on the size of the input, which is dynamic"
             if op_of(node) != "Conv" and (total < 0 or dilation > 1):
                 return "runtimes disagree on SAME for a pool that is dilated, or whose stride exceeds its kernel"
+            if total < -MOST_UNREAD:
+                return SHIFTED
             total = max(total, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             window = replace(window, before=before, after=total - before, ceil_mode=False)

@@ -62,15 +62,16 @@ def trim_padding(rewriter: Rewriter) -> None:
             if mode.startswith("SAME"):
                 rewriter.refuse(node, windows)
             continue
-        trimmed = _countable(node, tuple(window.trimmed() for window in windows))
+        trimmed = _trimmed(node, windows)
         if mode != "NOTSET" or trimmed != windows:
             old = f"pads {pads_of(windows)}" if mode == "NOTSET" else mode
             rewriter.rewrote(node, f"{old} → pads {pads_of(trimmed)}")
             _set_windows(rewriter, node, trimmed)
 
 
-def _countable(node: ir.Node, windows: tuple[Window, ...]) -> tuple[Window, ...]:
-    """The same windows without `ceil_mode` where ONNX's checker would count one more than runtimes compute."""
+def _trimmed(node: ir.Node, windows: tuple[Window, ...]) -> tuple[Window, ...]:
+    """The same windows with the least padding, and no `ceil_mode` where ONNX's checker would count one too many."""
+    windows = tuple(window.trimmed() for window in windows)
     if not windows[0].ceil_mode or not all(window.starts for window in windows):
         return windows
     ends = [window.starts[-1] + window.span - (window.n or 0) for window in windows]
@@ -135,6 +136,7 @@ def _merged_windows(pad: ir.Node, transpose: ir.Node | None, node: ir.Node) -> t
     """The windows that do the Pad's work too, or the reason why there are none."""
     if isinstance(windows := windows_of(node), str):
         return windows
+    windows = _trimmed(node, windows)
     if (amounts := _pad_amounts(pad, len(windows) + 2)) is None:
         return "its amounts are computed as the model runs"
     if transpose is not None:

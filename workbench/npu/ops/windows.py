@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from workbench.graph.layers import Layer
 from workbench.graph.nodes import attribute, input_of
+from workbench.graph.windows import MOST_UNREAD, SHIFTED
 from workbench.npu.ops.weights import bias_tensor, weight_tensor
 from workbench.npu.tensors import Refusal, operand, shape_of
 from workbench.npu.translator import Translator, image_shape
@@ -40,6 +41,8 @@ def _window(layer: Layer, kernel: np.ndarray) -> tuple[dict[str, Any], np.ndarra
     strides = _pair(attribute(node, "strides", ()))
     span = (kernel - 1) * _pair(attribute(node, "dilations", ())) + 1
     needed = (output - 1) * strides + span - size
+    if attribute(node, "auto_pad", "").startswith("SAME") and (needed < -MOST_UNREAD).any():
+        raise Refusal(SHIFTED)
     before, after = _pads(node, np.maximum(needed, 0))
     if (before < 0).any() or (after < 0).any():
         raise Refusal("it has negative padding")
