@@ -147,3 +147,9 @@ def test_a_dense_layer_keeps_its_16_bits_in_a_default_session():
     result = quantized(wb.Recipe().quantize(activations=wb.Scheme(bits=16)), model, x)
     result.validate()
     assert decibels(*(run(result.to_proto(), x, optimize)[0] for optimize in (False, True))) > 80
+
+
+def test_a_model_of_the_newest_opset_that_the_runtime_loads_is_quantized():
+    model, x = small_cnn(), samples(3, 8, 8)
+    model.opset_import[0].version = 28  # ONNX Runtime 1.32 has no QuantizeLinear of this opset
+    assert decibels(run(small_cnn(), x)[0], run(wb.load(model, x).quantize().to_proto(), x)[0]) > 25

@@ -103,6 +103,8 @@ def output_errors(reference: Answers, quantized: Answers) -> dict[str, Sqnr]:
 def badly_off(reference: Answers, quantized: Answers) -> str | None:
     """Which output is far from float, and how far; None if none is."""
     for name, error in output_errors(reference, quantized).items():
+        if list(map(np.shape, reference.outputs[name])) != list(map(np.shape, quantized.outputs[name])):
+            return f"the shape of output {name!r} depends on the numbers, and has changed"
         # A result can be near its reference and still say nothing, if both hardly leave their mean.
         if error.plain < 10 or (error.centred < 1 and error.plain < 30 and sum(reference.counts) >= 4):
             return f"output {name!r} has an SQNR of {error.centred:.1f} dB on {sum(reference.counts)} samples"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from workbench.errors import ModelError
@@ -35,6 +36,18 @@ def upgrade_opset(rewriter: Rewriter) -> None:
         infer_shapes(rewriter.model)
     if old < OPSET:
         rewriter.rewrote(rewriter.model.graph.outputs[0], f"opset {old} → {OPSET}")
+    # Runtimes get the Q/DQ ops of a new opset late, so the model asks for no newer one than its ops need.
+    elif old > OPSET and (needed := max([OPSET, *(_since(node, old) for node in rewriter.nodes())])) < old:
+        imports[""] = needed
+        rewriter.rewrote(rewriter.model.graph.outputs[0], f"opset {old} → {needed}, in which its ops are the same")
+
+
+def _since(node: ir.Node, opset: int) -> int:
+    """The opset in which the op took the form that it has in this one."""
+    if node.domain:
+        return 0
+    is_known = opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(node.op_type, opset)
+    return onnx.defs.get_schema(node.op_type, opset).since_version if is_known else opset
 
 
 def upgrade_nodes(rewriter: Rewriter, graph_nodes: Iterable[ir.Node], old: int, new: int) -> None:

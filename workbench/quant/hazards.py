@@ -105,7 +105,7 @@ class _Finder:
         """A constant factor that rounds to nothing silences its whole channel."""
         for value in layer.node.inputs if layer.op in ("Mul", "Div") else ():
             if value is not None and tensors.is_real(value) and (factors := constant(value)) is not None:
-                sizes = np.abs(factors[factors != 0])
+                sizes = np.abs(factors[factors != 0], dtype=np.float64)
                 if sizes.size and sizes.min() * _STEPS < FEWEST_STEPS * sizes.max():
                     self._protect(value, f"has factors from {sizes.min():.3g} to {sizes.max():.3g}")
 

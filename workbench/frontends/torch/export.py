@@ -106,6 +106,9 @@ def float_copy(module: nn.Module) -> nn.Module:
     )
     with contextlib.suppress(NotImplementedError):  # the module of an exported program has its mode built in
         own.eval()
+    for part in own.modules():  # a Hugging Face decoder would return its cache, which is no tensor
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False  # type: ignore[union-attr]
     return own
 
 
