@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -41,7 +42,9 @@ def progress(
     """Yield `items`, with a checkpoint before each, and a bar once the loop has taken a second."""
     watcher = _watcher.get()
     done = 0
-    with tqdm(desc=what, total=total, delay=1, leave=False, disable=watcher is not None) as bar:
+    # A notebook shows stderr as a red block, which would stay after the bar has gone.
+    stream = sys.stdout if type(sys.stdout).__module__.startswith("ipykernel") else None
+    with tqdm(desc=what, total=total, file=stream, delay=1, leave=False, disable=watcher is not None) as bar:
         for item in items:
             checkpoint()
             yield item
