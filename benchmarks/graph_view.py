@@ -3,13 +3,18 @@
 import tempfile
 from pathlib import Path
 
-from tests.browser import Lab, open_chromium, serve_lab
+from tests.browser import Lab, expect, open_chromium, serve_lab
 
 SETUP = """
+import time
 import workbench as wb
 from tests.networks.blocks import residual_blocks
-bench = wb.load(residual_blocks(2000, scoped={scoped}))
+model, load = residual_blocks(2000, scoped={scoped}), wb.load
+start = time.process_time()
+bench = load(model)
+loading = time.process_time() - start
 """
+FRAMES = 180
 
 FIRST_PAINT = """async () => {
     const notebook = jupyterapp.shell.currentWidget.content;
@@ -22,36 +27,51 @@ FIRST_PAINT = """async () => {
     return (performance.now() - start) / 1000;
 }"""
 
-PAN = """async () => {
+PAN = """async (frames) => {
     const surface = document.querySelector(".qw-surface");
     surface.closest(".qw-canvas").focus();
+    await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
     const start = performance.now();
-    for (let frame = 0; frame < 180; frame++) {
-        surface.dispatchEvent(new WheelEvent("wheel", { deltaY: frame < 90 ? 30 : -30, cancelable: true }));
+    for (let frame = 0; frame < frames; frame++) {
+        surface.dispatchEvent(new WheelEvent("wheel", { deltaY: frame < frames / 2 ? 30 : -30, cancelable: true }));
         await new Promise(requestAnimationFrame);
     }
-    return 180000 / (performance.now() - start);
+    return (1000 * frames) / (performance.now() - start);
 }"""
+
+
+def pan(lab: Lab) -> str:
+    """Frames a second, and the page's CPU time for each, which other work on the machine does not inflate."""
+    tools = lab.context.new_cdp_session(lab.page)
+    tools.send("Performance.enable")
+
+    def used() -> float:
+        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime")
+
+    before = used()
+    rate = lab.page.evaluate(PAN, FRAMES)
+    return f"{rate:.0f} ({(used() - before) / FRAMES * 1000:.0f} ms)"
 
 
 def measure(lab: Lab, scoped: bool) -> str:
     page = lab.open("")
     lab.run(SETUP.format(scoped=scoped))
-    seconds = page.evaluate(FIRST_PAINT)
+    cells = ["in scopes" if scoped else "flat", f"{lab.value('loading'):.1f} s", f"{page.evaluate(FIRST_PAINT):.1f} s"]
     lab.settle()
+    expect(page.locator(".qw-still [data-figure]").first).to_be_attached()
     if scoped:
         page.get_by_role("button", name="Open all scopes").click()
-    rates = [page.evaluate(PAN)]
-    for steps in (4, 8):
+    for steps in (0, 4, 8):
         for _ in range(steps):
             page.keyboard.press("-")
-        rates.append(page.evaluate(PAN))
+        cells.append(pan(lab))
     lab.close()
-    return f"| {'in scopes' if scoped else 'flat'} | {seconds:.1f} s | " + " | ".join(f"{r:.0f}" for r in rates) + " |"
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    print("| 10,000 nodes | first paint | frames a second, close | at mid zoom | from afar |\n|---|---|---|---|---|")
+    print("| 10,000 nodes | `wb.load`, CPU | first paint | frames a second (CPU each), close | mid zoom | afar |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder, open_chromium() as chromium, serve_lab(Path(folder)) as server:
         for scoped in (True, False):
             print(measure(Lab(chromium, server), scoped), flush=True)

@@ -63,6 +63,8 @@ def serve_lab(folder):
         "IPYTHONDIR": "ipython",
     }
     environment = os.environ | {name: str(home / inner) for name, inner in folders.items()}
+    # An extension that a test puts into the data folder then wins over the installed one.
+    environment["JUPYTER_PREFER_ENV_PATH"] = "0"
     environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(Path(__file__).parents[1])}
     options = [
         "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}",

@@ -54,8 +54,14 @@ def test_a_long_graph_keeps_a_small_picture():
 
 
 def test_a_quantized_file_opens_as_layers_with_its_scales():
-    page = model_page(load_model(corpus.tiny_file("resnet8.int8.tflite")))
-    assert 'data-option="Q/DQ"' in page["html"] and "zero point" in page["html"]
+    from ai_edge_litert.interpreter import Interpreter
+
+    path = corpus.tiny_file("resnet8.int8.tflite")
+    page = model_page(load_model(path))
+    assert 'data-option="Q/DQ"' in page["html"]
+    inspections = json.loads(page["data"][re.search('data-inspections="([^"]+)"', page["html"])[1]])
+    scale, zero_point = Interpreter(model_path=str(path)).get_output_details()[0]["quantization"]
+    assert f"scale {scale:.4g}, zero point {zero_point}" in inspections["layers"]["softmax"]
 
 
 def test_compare_agrees_with_each_recipe_alone_and_changes_no_bench(bench):

@@ -127,7 +127,7 @@ def test_every_tab_and_colouring_draws(data):
 def test_raising_the_worst_layers_lowers_the_error(target, recipe):
     bench = wb.load(residual_blocks(2), block_samples(), target=target, recipe=recipe, threads=1)
     before = bench.evaluate().sqnr_db
-    browser = Browser(screen.workbench, bench).settle().act("tab", "Sensitivity").act("worst", "6")
+    browser = Browser(screen.workbench, bench).settle().act("tab", "Sensitivity").act("worst", "4")
     browser.act("Raise them to 16 bits")
     assert bench.evaluate().sqnr_db > before + 1
     assert 'role="alert"' not in str(browser.messages)

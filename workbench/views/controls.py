@@ -55,7 +55,8 @@ class Select(Block):
 
     def html(self, sheet: Sheet) -> Markup:
         by_text = {str(option): option for option in self.options}
-        action = sheet.action(self.label, lambda text: self.on_change(by_text[text]))
+        # An option may have gone while the choice was on its way.
+        action = sheet.action(self.label, lambda text: text in by_text and self.on_change(by_text[text]))
         select = dropdown(self.label, list(by_text), str(self.value), data_act=action)
         return select if action else Markup()
 

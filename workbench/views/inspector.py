@@ -10,7 +10,7 @@ from functools import partial
 import onnx_ir as ir
 from markupsafe import Markup
 
-from workbench.errors import WorkbenchError
+from workbench.errors import ModelError, WorkbenchError
 from workbench.graph import nodes
 from workbench.graph.layers import Layer
 from workbench.graph.model import Model
@@ -103,8 +103,8 @@ def _nothing(model: Model, view: View) -> Content:
         _heading(model.name, f"{words.counted(len(model.layers), 'layer')}, {parameters} parameters"),
         HINT,
         recipe,
-        Section("Inputs", Facts({nodes.name_of(value): _tensor(value) for value in model.inputs})),
-        Section("Outputs", Facts({nodes.name_of(value): _tensor(value) for value in model.outputs})),
+        Section("Inputs", [_tensor(value) for value in model.inputs]),
+        Section("Outputs", [_tensor(value) for value in model.outputs]),
     ]
 
 
@@ -146,17 +146,32 @@ def describe(layer: Layer) -> Content:
         "class": layer.source_class,
         "parameters": layer.parameters or None,
         **{name: _attribute(attribute) for name, attribute in node.attributes.items()},
-        "also named": ", ".join(layer.aliases[:6]) or None,
     }
+    roles = {layer.weight: "weight", layer.bias: "bias"}
     inputs = dict.fromkeys(value for value in (*node.inputs, layer.bias) if value is not None and value.name)
+    aliases = [tag("small", alias, class_="qw-clipped", title=alias) for alias in layer.aliases[:6]]
     return [
         Section("Layer", Facts(facts)),
-        Section("Inputs", Facts({nodes.name_of(value): _tensor(value) for value in inputs})),
-        Section("Outputs", Facts({nodes.name_of(value): _tensor(value) for value in layer.outputs if value.name})),
+        Section("Inputs", [_tensor(value, roles.get(value)) for value in inputs]),
+        Section("Outputs", [_tensor(value) for value in layer.outputs if value.name]),
+        Section("Also named", aliases),
     ]
 
 
-def _tensor(value: ir.Value) -> str:
+def _tensor(value: ir.Value, role: str | None = None) -> Markup:
+    """In a quantized file, a tensor that comes from a DQ or goes into a Q is told as its integers."""
+    name, producer, reader = nodes.name_of(value), value.producer(), nodes.only_consumer(value)
+    quantizer = None
+    if producer is not None and producer.op_type == "DequantizeLinear" and producer.inputs[0] is not None:
+        quantizer, value = producer, producer.inputs[0]
+    elif reader is not None and reader.op_type == "QuantizeLinear" and reader.inputs[0] is value:
+        quantizer, value = reader, reader.outputs[0]
+    label = tag("span", role and tag("b", f"{role} "), name, class_="qw-clipped qw-muted", title=name)
+    grid = None if quantizer is None else _grid(quantizer)
+    return tag("div", label, tag("span", _contents(value)), grid, class_="qw-tensor")
+
+
+def _contents(value: ir.Value) -> str:
     """A lone number or a few integers, such as a scale or a shape, are spelled out. Weights never are."""
     text = f"{words.dtype(value)} {words.shape(value)}"
     tensor = ir.convenience.get_const_tensor(value)
@@ -165,6 +180,16 @@ def _tensor(value: ir.Value) -> str:
     if tensor.size == 1 or (tensor.dtype == ir.DataType.INT64 and tensor.size <= 8):
         return f"{text} = {', '.join(map(words.cell, tensor.numpy().ravel().tolist()))}"
     return f"{text}, stored"
+
+
+def _grid(quantizer: ir.Node) -> Markup | None:
+    try:
+        scale, zero_point = (nodes.constant(nodes.input_of(quantizer, index)) for index in (1, 2))
+    except ModelError:  # The file viewer leaves external data unread.
+        return None
+    if scale is None:
+        return None
+    return tag("span", f"scale {words.span(scale)}, zero point {0 if zero_point is None else words.span(zero_point)}")
 
 
 def _attribute(attribute: ir.Attr) -> str:

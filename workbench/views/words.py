@@ -60,6 +60,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def span(values: np.ndarray) -> str:
+    """`0.01 to 0.04`, or the one number that all are."""
+    numbers = np.asarray(values).astype(np.float64)
+    return " to ".join(dict.fromkeys(cell(float(end)) for end in (numbers.min(), numbers.max())))
+
+
 def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 

@@ -37,7 +37,7 @@ function addViewer(app: JupyterFrontEnd, restorer: ILayoutRestorer | null): void
     const onClick = () => void app.commands.execute(OPEN, { path: widget.context.path });
     const tooltip = "Make a notebook that quantizes this model";
     widget.title.icon = icon;
-    widget.toolbar.addItem("open", new ToolbarButton({ icon: icon.bindprops({ marginRight: "6px" }), label: OPEN_LABEL, tooltip, onClick }));
+    widget.toolbar.addItem("open", new ToolbarButton({ icon, className: "qw-lab-open", label: OPEN_LABEL, tooltip, onClick }));
     widget.context.pathChanged.connect(() => void tracker.save(widget));
     void tracker.add(widget);
   });

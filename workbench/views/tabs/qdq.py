@@ -54,7 +54,7 @@ def qdq_graph(quantized: Quantized, whole: bool) -> Graph:
         if layer.op in nodes.QDQ_OPS:
             scale, zero_point = (nodes.constant(nodes.input_of(layer.node, index)) for index in (1, 2))
             if scale is not None:
-                zero = "0" if zero_point is None else _span(zero_point)
+                zero = "0" if zero_point is None else words.span(zero_point)
                 notes[name] = f"×{float(scale.flat[0]):.3g}, zp {zero}" if scale.size == 1 else f"{scale.size:,} scales"
         if not whole and name not in decisions and (owner := _served(quantized, layer)) is not None:
             owners[name] = owner
@@ -100,9 +100,4 @@ def _numbers(encoding: Encoding | None) -> dict[str, str]:
     low, high = encoding.range
     many = f" ({encoding.scale.size:,})" if encoding.scale.size > 1 else ""
     covered = f"{float(np.min(low)):.4g} to {float(np.max(high)):.4g}"
-    return {"scale": _span(encoding.scale) + many, "zero point": _span(encoding.zero_point), "range": covered}
-
-
-def _span(values: np.ndarray) -> str:
-    numbers = np.asarray(values).astype(np.float64)
-    return " to ".join(dict.fromkeys(words.cell(float(end)) for end in (numbers.min(), numbers.max())))
+    return {"scale": words.span(encoding.scale) + many, "zero point": words.span(encoding.zero_point), "range": covered}

@@ -43,7 +43,9 @@ def model_display(view: View, model: Model) -> Content:
     by_op = defaultdict(list)
     for name, layer in model.layers.items():
         by_op[layer.op].append(name)
-    ops = Table(counts.to_frame(), selects=[by_op[op] for op in counts.index], bars=["count"])
+    parameters = [sum(model.layers[name].parameters for name in by_op[op]) for op in counts.index]
+    table = counts.to_frame().assign(parameters=parameters)
+    ops = Table(table, selects=[by_op[op] for op in counts.index], bars=["count", "parameters"])
     if (quantized := _read_quantizers(model)) is None:
         return explorer(model, None, {"Graph": Graph(model), "Ops": ops})
     bare, plan = quantized.float_model, quantized.plan
