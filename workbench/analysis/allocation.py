@@ -15,6 +15,7 @@ from workbench.quant.recipe import Recipe
 from workbench.quant.scheme import Scheme
 
 _MOST_NODES = 500
+_NO_NOISE = 1e-18
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class Program:
         return self._solve(costs / (costs.min(initial=np.inf, where=costs > 0) + np.median(costs)) + ties, limit)
 
     def quietest(self) -> list[Option]:
-        chosen = self._solve(np.minimum(self._noises / np.quantile(self._noises[self._noises > 0], 0.1), 1e6), [])
+        # The solver's tolerances are absolute, so the unit is a small noise that some choice really has.
+        real = self._noises[self._noises > _NO_NOISE]
+        chosen = self._solve(np.minimum(self._noises / (np.quantile(real, 0.1) if real.size else 1), 1e6), [])
         assert chosen is not None
         return chosen
 
@@ -69,7 +72,7 @@ class Program:
 
     @cached_property
     def _noises(self) -> np.ndarray:
-        return np.array([max(each.noise, 1e-18) for each in (*self.options, *self.roundings)])  # type: ignore[attr-defined]
+        return np.array([max(each.noise, _NO_NOISE) for each in (*self.options, *self.roundings)])  # type: ignore[attr-defined]
 
     @cached_property
     def _structure(self) -> LinearConstraint:
@@ -92,7 +95,8 @@ class Program:
 
     def _solve(self, objective: np.ndarray, more: list[LinearConstraint]) -> list[Option] | None:
         whole = np.arange(len(objective)) < len(self.options)
-        settings = {"mip_rel_gap": 1e-3, "node_limit": _MOST_NODES}
+        # HiGHS prints to the process's own stdout when it undoes its presolve.
+        settings = {"mip_rel_gap": 1e-3, "node_limit": _MOST_NODES, "presolve": False}
         found = milp(
             objective, constraints=[self._structure, *more], integrality=whole, bounds=Bounds(0, 1), options=settings
         )

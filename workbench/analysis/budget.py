@@ -72,17 +72,22 @@ class Budget:
                 "max_drop needs a score, but the samples have no labels. Pass labels= (in a .npz, an array named "
                 "'labels') or metric=, or use min_sqnr, which needs neither."
             )
+        if not math.isfinite(result.float_score):
+            raise DataError(f"The metric gave {result.float_score} for the float model. A search needs a finite score.")
         return Accuracy(result.sqnr_db, result.score, result.float_score - result.score)
 
     def holds(self, sqnr_db: float, drop: float | None) -> bool:
         quiet = self.min_sqnr is None or sqnr_db >= self.min_sqnr
         return quiet and (self.max_drop is None or (drop is not None and drop <= self.max_drop + 1e-9))
 
-    def trusts(self, one: Accuracy, everyone: Sequence[Accuracy], samples: int) -> bool:
-        """Whether a model's drop is small for a reason. Of many noisy models, one scores well by luck.
+    def trusts(self, one: Accuracy, doubt_db: float, everyone: Sequence[Accuracy], samples: int) -> bool:
+        """Whether a model keeps the budget for a reason. Of many noisy models, one does by luck.
 
-        The expected drop grows with the noise power, and all the models together show how fast.
+        Its SQNR must have `doubt_db` to spare. Its expected drop grows with its noise power, and all the models
+        together show how fast.
         """
+        if not self.holds(one.sqnr_db - doubt_db, one.drop):
+            return False
         known = [(noise(each.sqnr_db), each.drop) for each in everyone if each.drop is not None and each.sqnr_db > 0]
         if self.max_drop is None or not known:
             return True
@@ -98,8 +103,7 @@ class Budget:
         partial = [self.accuracy(_joined(reference, fold), _joined(answers, fold)) for fold in range(folds)]
 
         def margin(values: list[float | None]) -> float:
-            spread = np.std(np.nan_to_num(np.array(values, float), posinf=300, neginf=-300))
-            return float(student.ppf(0.975, folds - 1) * spread * math.sqrt(folds - 1))
+            return float(student.ppf(0.975, folds - 1)) * _standard_error(values)
 
         samples = sum(sum(each.counts) for each in reference)
         # Seeing no changed answer in n samples leaves room for a share of 3/n.
@@ -115,6 +119,20 @@ class Budget:
 def noise(sqnr_db: float) -> float:
     """The power of the noise, as a share of the signal's."""
     return 10 ** (-min(max(sqnr_db, -30), 150) / 10)
+
+
+def sqnr_doubt(reference: Answers, answers: Answers) -> float:
+    """The standard error of the SQNR, in dB."""
+    folds = min(_FOLDS // 2, len(reference.counts))
+
+    def without(whole: Answers, fold: int) -> Answers:
+        kept = [index for index in range(len(whole.counts)) if index % folds != fold]
+        outputs = {name: [parts[index] for index in kept] for name, parts in whole.outputs.items()}
+        return Answers(outputs, [whole.counts[index] for index in kept], None)
+
+    if folds < 2:
+        return 0.0
+    return _standard_error([worst_sqnr(without(reference, fold), without(answers, fold)) for fold in range(folds)])
 
 
 def split(data: Dataset) -> tuple[Dataset, list[Dataset]]:
@@ -133,6 +151,12 @@ def split(data: Dataset) -> tuple[Dataset, list[Dataset]]:
         return held.take(lambda index: index % folds == number)
 
     return data.take(lambda index: not spared[index]), list(map(fold, range(folds)))
+
+
+def _standard_error(jackknifed: Sequence[float | None]) -> float:
+    """From a figure without each fold in turn."""
+    spread = np.std(np.nan_to_num(np.array(jackknifed, float), posinf=300, neginf=-300))
+    return float(spread * math.sqrt(len(jackknifed) - 1))
 
 
 def _joined(folds: Sequence[Answers], without: int | None = None) -> Answers:

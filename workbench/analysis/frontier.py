@@ -21,11 +21,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """One model. `shipped` says that its accuracy is that of the file that ships, not of its Q/DQ form."""
+    """One model.
+
+    Args:
+        doubt_db: The standard error of its SQNR.
+        shipped: Whether its accuracy is that of the file that ships, not of its Q/DQ form.
+    """
 
     recipe: Recipe
     cost: Cost
     accuracy: Accuracy
+    doubt_db: float
     shipped: bool
 
 
@@ -37,6 +43,7 @@ class Search(Displayable):
 
     Args:
         met: Whether `recipe` keeps the budget on the samples that steered. If not, it is the most accurate one found.
+        trusted: The points that keep the budget with room for chance, of which `chosen` is the cheapest.
     """
 
     met: bool
@@ -48,6 +55,7 @@ class Search(Displayable):
     start: Point
     chosen: Point
     points: Sequence[Point]
+    trusted: Sequence[Point]
     _adopt: Callable[[Recipe, Target], None] = field(compare=False)
 
     @property
@@ -64,6 +72,7 @@ class Search(Displayable):
                 self.objective.name: point.cost.total,
                 **{name: value for name, value in point.accuracy._asdict().items() if value is not None},
                 "within_budget": self.budget.holds(point.accuracy.sqnr_db, point.accuracy.drop),
+                "with_margin": point in self.trusted,
                 "chosen": point is self.chosen,
                 "recipe": point.recipe,
             }
@@ -87,11 +96,10 @@ class Search(Displayable):
         checked += "" if held.drop is None else f", drop {held.drop:.4f} ± {held.drop_margin:.4f}"
         verdict = f"Within {self.budget}:" if self.met else f"The budget {self.budget} can't be met. The nearest has"
         over = self.met and not self.budget.holds(held.sqnr_db, held.drop)
+        advice = " That is outside the budget: give more samples, or take a more accurate point." if over else ""
         return (
             f"{verdict} {found}, with {steered} on the {self.samples} samples that steered the search. "
-            f"On {held.samples} that did not: {checked} (95% confidence)."
-            + " That is outside the budget: give more samples, or take a more accurate point."
-            * over
+            f"On {held.samples} that did not: {checked} (95% confidence).{advice}"
         )
 
     def __repr__(self) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from cachetools import LRUCache
 from workbench import jobs
 from workbench.analysis.evaluation import Answers
 from workbench.analysis.segments import Digests, Segment, can_split, split
-from workbench.data.dataset import Batch, joined_labels
+from workbench.data.dataset import Batch, Dataset, joined_labels
 from workbench.graph.model import Model
 from workbench.graph.nodes import name_of
 from workbench.runtime.batching import Outputs, run_batches
@@ -32,9 +31,17 @@ Tensors = dict[str, np.ndarray]
 class Samples:
     """Batches that stay the same. Their identity is part of the key of what is computed from them."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
-        self.batches = batches
-        self.count = sum(batch.count for batch in batches)
+    def __init__(self, data: Dataset, size: int | None) -> None:
+        self.batches = list(data.batches(size))
+        self.count = sum(batch.count for batch in self.batches)
+        self._separable = size is not None and not data.fixed_batch
+
+    @property
+    def apart(self) -> list[Batch]:
+        """One sample in each batch, if the model takes them so."""
+        if not self._separable:
+            return self.batches
+        return [one for b in self.batches for one in ([b] if b.whole else (b.rows(i, i + 1) for i in range(b.count)))]
 
     def answers(self, outputs: Outputs) -> Answers:
         return Answers(outputs, [batch.count for batch in self.batches], joined_labels(self.batches))
@@ -53,25 +60,31 @@ class Runner:
     def kept_bytes(self) -> int:
         return int(self._kept.currsize)
 
-    def answer(self, model: Model, samples: Samples, *, exact: bool = True) -> Answers:
-        """The model's outputs. Without `exact`, float layers are cut apart too, which can change their last bits."""
+    def answer(self, model: Model, samples: Samples, *, exact: bool = True, keep: bool = True) -> Answers:
+        """The model's outputs.
+
+        Args:
+            exact: Otherwise float layers are cut apart too, which can change their last bits.
+            keep: Whether later models may use this one's tensors and sessions.
+        """
         if can_split(model):
-            outputs = self._run(split(model, self._digests, exact), samples)
+            outputs = self._run(split(model, self._digests, exact), samples, keep)
         else:
             outputs = run_batches(Session(model, self._runtime).run, samples.batches, "Evaluating", samples.count)
         return samples.answers(outputs)
 
-    def _run(self, segments: list[Segment], samples: Samples) -> Outputs:
+    def _run(self, segments: list[Segment], samples: Samples, keep: bool) -> Outputs:
         paths = itertools.accumulate((each.key for each in segments), lambda a, b: hashlib.sha256(a + b).digest())
         keys = [(samples, path) for path in paths]
         start, states = 0, [Tensors() for _ in samples.batches]
-        for index in reversed(range(len(segments))):
-            if (found := self._get(keys[index])) is not None:
+        # Reading every cut point on the way marks it as used: a later edit may lie further upstream.
+        for index, key in enumerate(keys):
+            if (found := self._get(key)) is not None:
                 start, states = index + 1, found
-                break
-        steps = {index: self._session(segments[index]) for index in range(start, len(segments))}
-        gathered: dict[int, list[Tensors]] = {index: [] for index in steps}
+        steps = {index: self._session(segments[index], keep) for index in range(start, len(segments))}
+        gathered: dict[int, list[Tensors]] = {index: [] for index in steps if keep}
         outputs: Outputs = {}
+        held = 0
         for batch, state in zip(samples.batches, states, strict=True):
             jobs.checkpoint()
             for index, session in steps.items():
@@ -79,27 +92,25 @@ class Runner:
                 known |= session.run({name: known[name] for name in map(name_of, segments[index].inputs)})
                 state = {name: known[name] for name in segments[index].alive}
                 if index in gathered:
-                    # A copy, as the runtime's own array would keep its session's whole arena alive.
-                    gathered[index].append({name: array.copy() for name, array in state.items()})
-                    self._trim(gathered)
+                    gathered[index].append(state)
+                    if (held := held + _bytes([state])) > self._budget // 2:
+                        # One run may fill half the budget. Its largest cut point is the least worth its room.
+                        held -= _bytes(gathered.pop(max(gathered, key=lambda each: _bytes(gathered[each]))))
             for name, array in state.items():
                 outputs.setdefault(name, []).append(batch.trim(array.copy()))
         for index, kept in gathered.items():
             self._put(keys[index], kept, _bytes(kept))
         return outputs
 
-    def _trim(self, gathered: dict[int, list[Tensors]]) -> None:
-        """Give up the largest cut point while one run's would take over half the budget."""
-        sizes = {index: len(kept) * _bytes(kept[-1:]) for index, kept in gathered.items()}
-        if sum(sizes.values()) > self._budget // 2:
-            del gathered[max(sizes, key=sizes.__getitem__)]
-
-    def _session(self, segment: Segment) -> Session:
+    def _session(self, segment: Segment, keep: bool) -> Session:
         if (session := self._get(segment.key)) is None:
             jobs.checkpoint()
-            model = segment.extract()
-            session = Session(model, self._runtime)
-            self._put(segment.key, session, _LEAST_SESSION_BYTES + model.weight_bytes)
+            model, options = segment.extract(), self._runtime.options()
+            # An arena would hold memory that the budget can't see, for as long as the session or one result lives.
+            options.enable_cpu_mem_arena = False
+            session = Session(model, self._runtime, options=options)
+            if keep:
+                self._put(segment.key, session, _LEAST_SESSION_BYTES + model.weight_bytes)
         return session
 
     def _get(self, key: Any) -> Any:

@@ -13,6 +13,7 @@ from workbench.errors import RecipeError, did_you_mean
 from workbench.npu import compile_model
 from workbench.quant.quantized import Quantized
 from workbench.quant.target import Target
+from workbench.runtime.session import Runtime
 
 _TIMED_RUNS, _TIMED_SECONDS = 7, 0.2
 
@@ -62,7 +63,7 @@ OBJECTIVES = (
 )
 
 
-def find_objective(name: str, target: Target) -> Objective:
+def find_objective(name: str, target: Target, runtime: Runtime) -> Objective:
     by_name = {each.name: each for each in OBJECTIVES}
     offered = " or ".join(repr(each.name) for each in OBJECTIVES if target.backend in each.backends)
     if not isinstance(name, str) or name not in by_name:
@@ -72,6 +73,11 @@ def find_objective(name: str, target: Target) -> Objective:
         raise RecipeError(
             f"{name.capitalize()} can't be measured on target '{target.name}'. "
             f"Minimize {offered}, or choose a target such as '{other}'."
+        )
+    if name == "latency" and target.backend == "tensorrt" and "Tensorrt" not in repr(runtime.providers):
+        raise RecipeError(
+            "The time on this machine's CPU says nothing about TensorRT. Minimize 'size', or time the models on a GPU: "
+            "wb.load(..., providers=['TensorrtExecutionProvider'])."
         )
     return by_name[name]
 

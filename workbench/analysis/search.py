@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench import jobs
 from workbench.analysis.allocation import Option, Program, with_options
-from workbench.analysis.budget import Budget, noise, split
+from workbench.analysis.budget import Budget, noise, split, sqnr_doubt
 from workbench.analysis.evaluation import Answers, answer
 from workbench.analysis.frontier import Point, Search
 from workbench.analysis.incremental import Samples
@@ -32,6 +32,8 @@ from workbench.runtime.session import Session
 
 _FIRST_LEVELS, _ROUNDS, _LEVELS_PER_ROUND = 7, 3, 2
 _USEFUL_GAIN_DB = 0.2
+_FEWEST_BATCHES = 8
+"""The spread between batches shows how sure an SQNR is."""
 _REFINEMENTS = (
     (),
     (OptimizeRounding(),),
@@ -81,7 +83,8 @@ def search(
             "The recipe quantizes no layer, and a search leaves in float what its recipe does. Start from wb.Recipe()."
         )
     steering, folds = split(data)
-    trial = _Trial(lab, target, objective, Samples(list(steering.batches(size))))
+    size = size and min(size, math.ceil((steering.count or 1) / _FEWEST_BATCHES))
+    trial = _Trial(lab, target, objective, Samples(steering, size))
     exact = Session(lab.model, lab.runtime).run
     reference = _answers(exact, trial.samples)
     budget.accuracy(reference, reference)
@@ -108,6 +111,7 @@ def search(
         start=walk.points[start],
         chosen=chosen,
         points=walk.frontier(chosen),
+        trusted=walk.passing(),
         _adopt=adopt,
     )
 
@@ -137,8 +141,7 @@ class _Walk:
         new = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self.points]
         results = jobs.progress(self.crew.map(_Trial.measure, self.trial, new), "Measuring candidates", len(new))
         for recipe, (cost, answers) in zip(new, results, strict=True):
-            accuracy = self.budget.accuracy(self.reference, answers)
-            self.points[recipe] = Point(recipe, cost, accuracy, shipped=not self.trial.target.compiles)
+            self._note(recipe, cost, answers, shipped=not self.trial.target.compiles)
 
     def explore(self, program: Program, base: Recipe) -> None:
         """Spread candidates over the whole range, then close in on the edge of the budget."""
@@ -157,11 +160,11 @@ class _Walk:
         ceiling = min(highest, floor + 36)
         self.visit([base])
         aim_at([lowest, *np.linspace(floor, ceiling, _FIRST_LEVELS)])
-        if not self._passing():
+        if not self.passing():
             self.levels[highest] = with_options(base, quietest)
             aim_at(np.linspace(ceiling, highest, 4)[1:-1])
         for _ in range(_ROUNDS):
-            passing = self._passing()
+            passing = self.passing()
             good = [each for each, recipe in self.levels.items() if self.points[recipe] in passing]
             edge = min(good, key=lambda each: (self.points[self.levels[each]].cost.total, each), default=lowest)
             if below := [each for each in self.levels if each < edge]:
@@ -170,16 +173,14 @@ class _Walk:
     def verified(self) -> Point:
         """The cheapest point whose shipped file keeps the budget; failing that, the most accurate."""
         while True:
-            kept = self._passing() or [
+            kept = self.passing() or [
                 max(self._eligible(), key=lambda point: (self._holds(point), point.accuracy.sqnr_db))
             ]
             best = min(kept, key=lambda point: (point.cost.total, -point.accuracy.sqnr_db))
             if best.shipped:
                 return best
             answers = _answers(self.trial.shipped(best.recipe), self.trial.samples)
-            self.points[best.recipe] = replace(
-                best, accuracy=self.budget.accuracy(self.reference, answers), shipped=True
-            )
+            self._note(best.recipe, best.cost, answers, shipped=True)
 
     def frontier(self, chosen: Point) -> list[Point]:
         """The points that no cheaper one beats in SQNR, and the chosen one."""
@@ -189,6 +190,10 @@ class _Walk:
                 kept.append(point)
             best = max(best, point.accuracy.sqnr_db)
         return kept
+
+    def passing(self) -> list[Point]:
+        everyone, count = [point.accuracy for point in self.points.values()], self.trial.samples.count
+        return [p for p in self._eligible() if self.budget.trusts(p.accuracy, p.doubt_db, everyone, count)]
 
     def _eligible(self) -> list[Point]:
         """A layer that leaves the NPU counts no cycles, so it would look like a gain."""
@@ -204,9 +209,9 @@ class _Walk:
     def _holds(self, point: Point) -> bool:
         return self.budget.holds(point.accuracy.sqnr_db, point.accuracy.drop)
 
-    def _passing(self) -> list[Point]:
-        everyone, count = [point.accuracy for point in self.points.values()], self.trial.samples.count
-        return [p for p in self._eligible() if self._holds(p) and self.budget.trusts(p.accuracy, everyone, count)]
+    def _note(self, recipe: Recipe, cost: Cost, answers: Answers, shipped: bool) -> None:
+        doubt = 0.0 if self.budget.min_sqnr is None else sqnr_doubt(self.reference, answers)
+        self.points[recipe] = Point(recipe, cost, self.budget.accuracy(self.reference, answers), doubt, shipped)
 
 
 def _answers(run: Run, samples: Samples) -> Answers:

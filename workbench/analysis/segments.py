@@ -102,35 +102,39 @@ def split(model: Model, digests: Digests, exact: bool) -> list[Segment]:
 
 def _cuts(model: Model, order: list[ir.Node], exact: bool) -> Iterator[tuple[int, list[ir.Value]]]:
     """Each segment's end, with the tensors that cross it. Zones keep the cuts in place when the quantizers change."""
-    last_use = {value: index for index, node in enumerate(order) for value in node.inputs}
-    last_use |= dict.fromkeys(model.outputs, len(order))
+    last_read = {value: index for index, node in enumerate(order) for value in node.inputs}
+    last_use = last_read | dict.fromkeys(model.outputs, len(order))
     products = sum(node.op_type in _PRODUCTS for node in order)
     alive: dict[ir.Value, None] = {}
     deep: set[ir.Value | None] = set()
     seen = zone = 0
+    in_float = True
     for index, node in enumerate(order):
         seen += node.op_type in _PRODUCTS
+        in_float &= node.op_type != "DequantizeLinear"
         if node.op_type in _PRODUCTS or (node.op_type != "Shape" and not deep.isdisjoint(node.inputs)):
             deep.update(node.outputs)
         alive = {value: None for value in (*alive, *node.outputs) if last_use.get(value, 0) > index}
         if seen < products and seen * MOST_SEGMENTS // products > zone and len(alive) <= 16:
             trunk = [value for value in alive if value in deep and not value.is_graph_output()]
-            sides = [value for value in alive if value not in trunk]
-            if trunk == [node.outputs[0]] and _is_seam(node, model.opset, exact) and all(map(_may_cross, sides)):
-                zone = seen * MOST_SEGMENTS // products
+            sides = [value for value in alive if value not in trunk and last_read.get(value, 0) > index]
+            seam = trunk == [node.outputs[0]] and _is_seam(node, model.opset, exact, in_float)
+            if seam and all(map(_may_cross, sides)):
+                zone, in_float = seen * MOST_SEGMENTS // products, True
                 yield index + 1, list(alive)
     yield len(order), list(dict.fromkeys(model.outputs))
 
 
-def _is_seam(node: ir.Node, opset: int, exact: bool) -> bool:
+def _is_seam(node: ir.Node, opset: int, exact: bool, in_float: bool) -> bool:
+    """`in_float` says that the segment has read no integers, so that none of its kernels absorbs a quantizer."""
     value = node.outputs[0]
     if not isinstance(value.type, ir.TensorType):
         return False
     if node.op_type == "LayerNormalization":
         return True
     if node.op_type != "QuantizeLinear":
-        before_quantizer = any(reader.op_type in ("QuantizeLinear", "Clip") for reader in value.consumers())
-        return not exact and node.op_type in ("Relu", "Clip", "MaxPool") and not before_quantizer
+        fused = not in_float and any(reader.op_type in ("QuantizeLinear", "Clip") for reader in value.consumers())
+        return not exact and node.op_type in ("Relu", "Clip", "MaxPool") and not fused
     readers = [use.node for dequantize in value.consumers() for use in dequantize.outputs[0].uses()]
     source = node.inputs[0] and node.inputs[0].producer()
     # The runtime merges two quantizers in a row, and turns int8 into uint8 only where it sees the one reader.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import jobs
+from workbench.analysis import first_order
 from workbench.analysis.allocation import Option, Program, Rounding
 from workbench.analysis.budget import noise
 from workbench.analysis.objectives import Cost, Objective
 from workbench.analysis.partial import Study
-from workbench.analysis.sensitivity import own_sites
+from workbench.analysis.sensitivity import is_large, own_sites
 from workbench.errors import ModelError
 from workbench.graph import nodes
 from workbench.quant.plan import Plan, Site, SiteKey
@@ -85,7 +87,9 @@ class Survey:
             families = [_Family(scheme, (3, 5, 8), (2, 3, 4, 5, 6, 7, 8), own) for scheme, own in kinds]
         else:
             families = [_Family(Scheme(packed=False), (8,), (8,), names)]
-            if self.objective.name == "size" and True in target.allowed_weights.get("packed", (True,)):
+            # TensorRT takes packed integers only for weight-only products, and LiteRT's files have none.
+            packs = target.backend == "onnxruntime" and True in target.allowed_weights.get("packed", (True,))
+            if packs and self.objective.name == "size":
                 # Gather has no kernel for packed integers.
                 packable = tuple(name for name in names if layers[name].kind != "Embedding")
                 families.append(_Family(Scheme(packed=True), (4,), (4,), packable))
@@ -155,7 +159,11 @@ class Survey:
 
     def _noises(self, recipe: Recipe, groups: list[list[Site]], crew: Crew) -> list[float]:
         keys: list[set[SiteKey]] = [{site.key for site in group} for group in groups]
-        figures = crew.map(Study.sqnr_with, self.study._replace(recipe=recipe, memo=Memo()), keys)
+        study = self.study._replace(recipe=recipe, memo=Memo())
+        if is_large(study.lab.model, sum(self.macs.values())) and first_order.can_estimate(study):
+            (estimate,) = deque(first_order.estimates(study, crew), maxlen=1)
+            return [noise(estimate.sqnr_with(each)) for each in keys]
+        figures = crew.map(Study.sqnr_with, study, keys)
         return [noise(each) for each in jobs.progress(figures, "Measuring sensitivity", len(keys))]
 
 

@@ -183,13 +183,14 @@ class Bench(Displayable):
         """Count, parameters and MACs by op type, in the source, rewritten and quantized model."""
         return self.snapshot().ops()
 
-    def sensitivity(self, *, samples: int | None = None) -> Sensitivity:
+    def sensitivity(self, *, samples: int | None = None, exact: bool = False) -> Sensitivity:
         """Rank the layers by what quantizing their weights, and their activations, does to the model's output.
 
         Args:
-            samples: How many of the kept samples to run. By default 8 to 128: the larger the model, the fewer.
+            samples: How many of the kept samples to run. By default 32 to 128: the larger the model, the fewer.
+            exact: Run a model for every figure, even of a large model, whose figures are otherwise estimated.
         """
-        return self.snapshot().sensitivity(samples)
+        return self.snapshot().sensitivity(samples, exact)
 
     def optimize(
         self,

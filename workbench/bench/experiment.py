@@ -144,23 +144,24 @@ class Experiment:
     def ops(self) -> pd.DataFrame:
         return by_op(self.costs())
 
-    def sensitivity(self, samples: int | None = None) -> Sensitivity:
-        return deque(self.sensitivities(samples), maxlen=1)[0]
+    def sensitivity(self, samples: int | None = None, exact: bool = False) -> Sensitivity:
+        return deque(self.sensitivities(samples, exact), maxlen=1)[0]
 
-    def sensitivities(self, samples: int | None = None) -> Iterator[Sensitivity]:
+    def sensitivities(self, samples: int | None = None, exact: bool = False) -> Iterator[Sensitivity]:
         """The result as it grows; only the finished one if that is known."""
-        if samples is not None and (not isinstance(samples, Integral) or samples < 1):
+        if samples is not None and (isinstance(samples, bool) or not isinstance(samples, Integral) or samples < 1):
             raise DataError(f"samples= takes a whole number of at least 1, not {samples!r}.")
-        study, key = self._study("Sensitivity", samples), self._sensitivity_key(samples)
+        study, key = self._study("Sensitivity", samples), self._sensitivity_key(samples, exact)
         if key not in self.prepared.memo:
             study = study._replace(recipe=sensitivity.without_skips(self.recipe, self.model))
-            for result in sensitivity.measure(study, self.workspace.crew):
+            estimate = not exact and sensitivity.is_large(self.model, sum(self._macs.values()))
+            for result in sensitivity.measure(study, self.workspace.crew, estimate):
                 yield result
         yield self.prepared.memo.get(key, lambda: result)
 
     @property
     def knows_sensitivity(self) -> bool:
-        return self._sensitivity_key(None) in self.prepared.memo
+        return self._sensitivity_key(None, False) in self.prepared.memo
 
     def optimize(
         self, x: Any, labels: Any, *, minimize: str, adopt: Callable[[Recipe, Target], None], **budget: Any
@@ -169,11 +170,12 @@ class Experiment:
         from workbench.analysis.objectives import find_objective
         from workbench.analysis.search import search
 
-        goal = find_objective(minimize, self.target), Budget(**budget)
+        goal = find_objective(minimize, self.target, self.runtime), Budget(**budget)
+        if x is None:
+            raise DataError("A search needs evaluation samples, best others than those that calibrate: optimize(x).")
         study = self._study("A search", None)
         data = Dataset(x, self.source, self.workspace.preprocess, labels)
-        macs = self._costs_of(self.prepared.rewritten).groupby("layer")["macs"].sum().to_dict()
-        result = search(study, *goal, data, self.prepared.batch_size(data), macs, self.workspace.crew, adopt)
+        result = search(study, *goal, data, self.prepared.batch_size(data), self._macs, self.workspace.crew, adopt)
         self.workspace.searches.append(result)
         if not result.met:
             warnings.warn(result.summary, AccuracyWarning, stacklevel=3)
@@ -201,18 +203,22 @@ class Experiment:
         shapes = {name: array.shape for name, array in feed.items()}
         return (memo or self.prepared.memo).get(("costs", model), lambda: node_costs(model, shapes))
 
+    @property
+    def _macs(self) -> dict[str, int]:
+        return self._costs_of(self.prepared.rewritten).groupby("layer")["macs"].sum().astype(int).to_dict()
+
     def _study(self, job: str, samples: int | None) -> Study:
         if self.prepared.imported:
             raise RecipeError(
                 f"{job} compares with float, but '{self.name}' is already quantized. Load the float model."
             )
         self.workspace.require_samples(job)
-        samples = samples or sensitivity.affordable_samples(int(self._costs_of(self.prepared.rewritten)["macs"].sum()))
+        samples = samples or sensitivity.affordable_samples(sum(self._macs.values()))
         return Study(self.prepared.lab, self.recipe, self.target, self.prepared.batches(samples), Memo())
 
-    def _sensitivity_key(self, samples: int | None) -> tuple[Any, ...]:
+    def _sensitivity_key(self, samples: int | None, exact: bool) -> tuple[Any, ...]:
         recipe = sensitivity.without_skips(self.recipe, self.model)
-        return "sensitivity", recipe, self.target, repr(self.target.ops), samples
+        return "sensitivity", recipe, self.target, repr(self.target.ops), samples, exact
 
     def _run(self, shipped: bool) -> Run:
         if not shipped:
@@ -252,7 +258,7 @@ class Experiment:
         worst = str(local.idxmin())
         return (
             f"The quantized model is badly off: {fault}. Layer {worst!r} loses the most ({local.min():.1f} dB by "
-            f"itself). Try recipe.skip({worst!r}), more bits, or wb.Recipe.best(); bench.evaluate().layers has them all."
+            f"itself). Try recipe.skip({worst!r}), more bits, or wb.Recipe.best(); bench.evaluate().layers lists all."
         )
 
     def _wrong_pass(self) -> str | None:

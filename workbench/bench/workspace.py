@@ -13,6 +13,7 @@ from workbench.analysis.lab import Lab
 from workbench.data.dataset import Dataset
 from workbench.errors import DataError
 from workbench.graph.model import Model
+from workbench.graph.tensors import channel_axes
 from workbench.passes import prepare
 from workbench.quant import imported
 from workbench.quant.arithmetic import Encoding
@@ -95,6 +96,8 @@ class Prepared:
                 f"'{self.model.name}' ({self.model.fingerprint[:12]}): the weights, the graph or the passes that "
                 "ran differ. Leave stats= out, and pass data= to calibrate again."
             )
+        if workspace.stats is not None and (lacking := channel_axes(self.model).keys() - workspace.stats.keys()):
+            raise DataError(f"These statistics lack tensor {min(lacking)!r}. Pass data= to calibrate again.")
 
     @property
     def stats(self) -> Stats | None:
@@ -119,7 +122,7 @@ class Prepared:
         """The kept samples, or the first `count` of them, ready to run."""
         kept = self.workspace.require_samples("Evaluating")
         count = min(count or kept.count or 0, kept.count or 0)
-        return self.memo.get(("batches", count), lambda: Samples(list(kept.head(count).batches(self.batch_size(kept)))))
+        return self.memo.get(("batches", count), lambda: Samples(kept.head(count), self.batch_size(kept)))
 
     @property
     def hazards(self) -> Hazards:

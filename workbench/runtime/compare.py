@@ -44,7 +44,7 @@ class Sqnr:
 
     @property
     def plain(self) -> float:
-        return self._decibels(self._energy)
+        return _decibels(self._energy, self._noise)
 
     @property
     def centred(self) -> float:
@@ -52,16 +52,21 @@ class Sqnr:
 
         With one sample, equal samples or ragged shapes, it is centred on the overall mean.
         """
+        return self.centred_with(self._noise)
+
+    def centred_with(self, noise: float) -> float:
+        """What `centred` would be with this sum of squared errors."""
         means = [self._total**2 / max(self._values, 1), 0.0]
         if self._sum is not None and not self._ragged:
             means.insert(0, float(np.vdot(self._sum, self._sum)) / self._samples)
         signals = [self._energy - mean for mean in means]
-        return self._decibels(next((signal for signal in signals if signal > 1e-13 * self._energy), 0.0))
+        return _decibels(next((signal for signal in signals if signal > 1e-13 * self._energy), 0.0), noise)
 
-    def _decibels(self, signal: float) -> float:
-        if self._noise == 0:
-            return math.inf
-        return 10 * math.log10(signal / self._noise) if signal > 0 and math.isfinite(self._noise) else -math.inf
+
+def _decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
 
 
 def sqnr(reference: np.ndarray, output: np.ndarray, centred: bool = True) -> float:

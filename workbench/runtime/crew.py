@@ -28,7 +28,7 @@ class Crew:
     def __init__(self, executor: Executor | None = None) -> None:
         if not isinstance(executor, Executor | None):
             raise WorkbenchError(
-                f"executor= takes a concurrent.futures.Executor, not {executor!r}. For Dask, pass client.get_executor()."
+                f"executor= takes a concurrent.futures.Executor, not {executor!r}. For Dask: client.get_executor()."
             )
         self.executor = executor
         # Dask's executor has no public way to its client, and only the client can place data on the workers.
