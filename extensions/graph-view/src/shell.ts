@@ -98,6 +98,10 @@ export class Shell {
     if (!taken) this.positions.set(key, position);
     const stage: Stage = new Stage(scene, position, (names) => this.select(names, stage));
     host.replaceChildren(stage.element);
+    // The selected layer stays in sight from tab to tab.
+    const [name, other] = this.selection;
+    const selected = other === undefined ? stage.view.tree.byName.get(name) : undefined;
+    if (selected !== undefined && !focused && !before) stage.view.reveal([selected]);
     return this.stages.set(host, { scene: key, stage }).get(host)!;
   }
 
