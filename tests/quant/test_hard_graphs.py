@@ -45,6 +45,17 @@ def mask(fill, how):
 
 
 @neighbour()
+def long_attention():
+    net, sharp = Net(), np.zeros((640, 640))
+    sharp[0, 0] = 8  # one token attends sharply, which sets the range
+    tokens = net.input([1, 640, 8])
+    scores = net.op("Mul", net.op("MatMul", tokens, net.op("Transpose", tokens, perm=[0, 2, 1])), 0.05)
+    shares = net.op("Softmax", net.op("Add", scores, sharp))
+    values = net.relu(net.op("MatMul", tokens, net.weights(8, 8, fan_in=8)))
+    return net.model(net.op("MatMul", shares, values)), samples(640, 8, count=4)
+
+
+@neighbour()
 def mask_before_max_pool():
     net = Net()
     masked = net.op("Add", net.conv(stem(net), 8, 8), np.where(np.indices((8, 8)).sum(0) % 2, -1e4, 0))

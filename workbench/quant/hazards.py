@@ -71,6 +71,7 @@ class _Finder:
             self._check_mask(layer)
             self._check_factors(layer)
             self._check_faint(layer)
+            self._check_shares(layer)
             self._check_reader(layer, raw=layer.node.inputs[0] not in learned if layer.node.inputs else False)
             if layer.weight is not None or learned.intersection(layer.node.inputs):
                 learned.update(layer.outputs)
@@ -100,6 +101,15 @@ class _Finder:
             if predicted < LEAST_SQNR + 3:
                 reason = f"its results are so small that steps of 1/256 would keep {predicted:.0f} dB"
                 self.found.faint[layer.name] = Hazard(reason)
+
+    def _check_shares(self, layer: Layer) -> None:
+        """Attention over a long sequence is mostly tiny shares. Rounded to zero, their errors add up and don't cancel."""
+        for value in filter(None, layer.node.inputs) if layer.kind == "MatMul" else ():
+            if (stats := self.stats.get(value.name)) is not None and stats.low >= 0 and not _out_of_reach(stats):
+                _, values, counts = stats.bins()
+                total, lost = counts @ values, counts @ np.where(values < _step(stats) / 2, values, 0)
+                if _decibels(total**2, lost**2) < LEAST_SQNR:
+                    self._protect(value, f"is so thinly spread that {lost / total:.0%} of its sum would round to zero")
 
     def _check_factors(self, layer: Layer) -> None:
         """A constant factor that rounds to nothing silences its whole channel."""
