@@ -103,7 +103,7 @@ class _Finder:
                 self.found.faint[layer.name] = Hazard(reason)
 
     def _check_shares(self, layer: Layer) -> None:
-        """Attention over a long sequence is mostly tiny shares. Rounded to zero, their errors add up and don't cancel."""
+        """Attention over a long sequence is mostly tiny shares. Rounded to zero, their errors never cancel."""
         for value in filter(None, layer.node.inputs) if layer.kind == "MatMul" else ():
             if (stats := self.stats.get(value.name)) is not None and stats.low >= 0 and not _out_of_reach(stats):
                 _, values, counts = stats.bins()
