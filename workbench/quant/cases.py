@@ -9,7 +9,6 @@ from workbench.graph.layers import Layer
 from workbench.graph.model import Model
 from workbench.quant.recipe import Case, Recipe
 
-
 _AFTER_CONV = (
     "BatchNormalization",
     "Relu",

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests import corpus
 from tests.frontends.tflite.editing import each_op_alone, unpack, with_float_weights
 from tests.frontends.tflite.litert import assert_matches_litert, inner_transposes, run_litert
@@ -25,6 +26,13 @@ def test_a_float_file_keeps_its_outputs_through_the_passes(name):
     for form in (model, prepare(model).model):
         assert_matches_litert(form, path.read_bytes(), samples(name))
         assert inner_transposes(form) == []
+
+
+@pytest.mark.filterwarnings("ignore::workbench.errors.AccuracyWarning")
+@pytest.mark.parametrize("name", corpus.TINY)
+def test_a_float_file_compiles_with_no_cpu_ops(name):
+    path, x = corpus.tiny_file(f"{name}.float.tflite"), corpus.model(name).read_calibration(16)
+    assert wb.load(path, x, target="ethos-u55-128").compile().summary["cpu_ops"] == []
 
 
 def test_a_hybrid_file_is_a_float_model():
