@@ -1,6 +1,6 @@
 """The time of a click, and of `sensitivity`, in float passes of the same 32 images. ResNet-18, one thread, CPU time.
 
-python -m benchmarks.feedback [--exhaustive]
+Run: python -m benchmarks.feedback [--exact]   (--exact also runs a model for each figure, to check the estimate)
 """
 
 import statistics
@@ -32,35 +32,30 @@ def toggle(bench, layer):
     return bench.evaluate().sqnr_db
 
 
-def main(exhaustive):
+def main(exact):
     model = corpus.model("resnet18")
     images = model.read_calibration(32)
     unit = float_pass(model.path, images)
     print(f"float pass of {len(images)} images: {unit:.2f} s")
 
-    def opened():
-        bench = wb.load(model.path, images, threads=1)
-        bench.evaluate()
-        return bench
+    bench = wb.load(model.path, images, threads=1)
+    bench.evaluate()
+    spent, quick = seconds(bench.sensitivity)
+    print(f"sensitivity: {spent / unit:.1f} (target 12): {quick}")
 
-    bench = opened()
     layers = [name for name, layer in bench.model.layers.items() if layer.weight is not None]
     clicks = [seconds(lambda layer=layer: toggle(bench, layer))[0] / unit for layer in layers]
     print(f"toggle to new SQNR: median {statistics.median(clicks):.2f}, worst {max(clicks):.2f} (target 0.35)")
 
-    spent, quick = seconds(opened().sensitivity)
-    print(f"sensitivity of {len(quick.table)} layers, {quick.samples} images a figure: {spent / unit:.1f} (target 12)")
-    if exhaustive:
-        bench = opened()
-        spent, full = seconds(lambda: bench.sensitivity(samples=len(images)))
-        ours, theirs = quick.table["sqnr_db"], full.table["sqnr_db"]
-        print(f"the same, {full.samples} images a figure: {spent / unit:.1f}")
+    if exact:
+        spent, full = seconds(lambda: bench.sensitivity(exact=True))
+        print(f"exact sensitivity: {spent / unit:.1f}: {full}")
+        ours, theirs = (each.table.drop(columns="op") for each in (quick, full))
+        correlation = ours["sqnr_db"].corr(theirs["sqnr_db"], method="spearman")
         shared = len(set(ours.index[:5]) & set(theirs.index[:5]))
-        print(
-            f"rank correlation {ours.corr(theirs, method='spearman'):.2f}, {shared} of the worst 5 the same, ", end=""
-        )
-        print(f"largest difference {(ours - theirs).abs().max():.1f} dB")
+        print(f"rank correlation {correlation:.2f}, {shared} of the worst 5 the same; the estimate's error in dB:")
+        print((ours - theirs).abs().agg(["median", "max"]).round(1).to_string())
 
 
 if __name__ == "__main__":
-    main("--exhaustive" in sys.argv)
+    main("--exact" in sys.argv)

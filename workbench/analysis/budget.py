@@ -9,7 +9,6 @@ from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import t as student
 
 from workbench.analysis import evaluation
 from workbench.analysis.evaluation import Answers, Metric
@@ -98,12 +97,14 @@ class Budget:
 
     def held_out(self, reference: Sequence[Answers], answers: Sequence[Answers]) -> HeldOut:
         """From the answers to each fold, by the jackknife, which serves any metric."""
+        from scipy.special import stdtrit  # SciPy loads slowly, and every view imports this module
+
         folds = len(reference)
         whole = self.accuracy(_joined(reference), _joined(answers))
         partial = [self.accuracy(_joined(reference, fold), _joined(answers, fold)) for fold in range(folds)]
 
         def margin(values: list[float | None]) -> float:
-            return float(student.ppf(0.975, folds - 1)) * _standard_error(values)
+            return float(stdtrit(folds - 1, 0.975)) * _standard_error(values)
 
         samples = sum(sum(each.counts) for each in reference)
         # Seeing no changed answer in n samples leaves room for a share of 3/n.

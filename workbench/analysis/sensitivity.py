@@ -28,8 +28,7 @@ if TYPE_CHECKING:
 FEWEST_SAMPLES, MOST_SAMPLES = 32, 128
 _MACS_PER_FIGURE = 2**32
 _MOST_RUN_LAYERS = 150
-_TRUSTED_DB = 3
-"""A model that a real run finds further from its estimate is too noisy for first order."""
+_NOISY_DB = 15
 
 
 class Effect(NamedTuple):
@@ -109,7 +108,8 @@ def measure(study: Study, crew: Crew, estimate: bool) -> Iterator[Sensitivity]:
             if len(known.traces).bit_count() == 1 or known.samples == study.samples.count:
                 result, off = _estimated(known, names)
                 yield result
-        if abs(off) <= _TRUSTED_DB:
+        # First order fails on noisy models. A quiet one may differ by chance, as a few samples often carry the error.
+        if abs(off) <= (3 if min(result.sqnr_db, result.sqnr_db - off) < _NOISY_DB else 10):
             return
     effects: dict[str, Effect] = {}
     # The last layers come first, as they take the least time.
