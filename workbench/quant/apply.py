@@ -71,6 +71,11 @@ class _Writer:
         if layer.kind == "Dense" and reads and weights and reads.scheme.bits == 16 and not self.plan.target.compiles:
             # Seeing integer weights, ONNX Runtime would pick a kernel that rounds the input to 8 bits.
             self._guard(node, weights.index, always=True)
+        if layer.kind == "Dense" and weights and not reads and self.plan.target.backend == "onnxruntime":
+            # Its kernel for integer weights is not chosen if the input comes from a DQ too, as an embedding's rows do.
+            source = node.inputs[0] and node.inputs[0].producer()
+            if weights.index == 1 and nodes.op_of(source) == "DequantizeLinear":
+                self._guard(node, 0, always=True)
         for site, value in outputs:
             self._quantize_output(site, value)
         if layer.op == "AveragePool" and set(attribute(node, "dilations", ())) == {1}:
@@ -163,15 +168,22 @@ class _Writer:
         node, stem = layer.node, f"{layer.name}/{site.role}"
         value = node.inputs[site.index]
         assert value is not None
-        if ("stored", value, id(encoding)) not in self.made:
-            self.made["stored", value, id(encoding)] = self._constant(self.rounder(site, encoding, stored), stem)
-        integers, parameters = self.made["stored", value, id(encoding)], self._parameters(encoding, stem)
+        # ONNX Runtime's kernel for blocks takes only weights that lie as [input, output].
+        turned = encoding.scheme.block_size and attribute(node, "transB", 0)
+        if turned:
+            del node.attributes["transB"]
+        if (key := ("stored", value, id(encoding))) not in self.made:
+            array = self.rounder(site, encoding, stored)
+            array, written = (np.ascontiguousarray(array.T), encoding.transposed()) if turned else (array, encoding)
+            self.made[key] = self._constant(array, stem), written
+        integers, encoding = self.made[key]
+        parameters = self._parameters(encoding, stem)
         attributes = (
             {"axis": encoding.axis, "block_size": encoding.scheme.block_size} if encoding.axis is not None else {}
         )
         if layer.kind != "Embedding":
             real = self._node(
-                "DequantizeLinear", [integers, *parameters], f"{stem}/dq", node.prepend, value, **attributes
+                "DequantizeLinear", [integers, *parameters], f"{stem}/dq", node.prepend, integers, **attributes
             )
             node.replace_input_with(site.index, real)
             return

@@ -47,6 +47,11 @@ class Encoding:
         scale, zero_point = self.spread(integers.shape)
         return (integers.astype(np.float32) - zero_point.astype(np.float32)) * scale
 
+    def transposed(self) -> Encoding:
+        """For the transpose of a matrix in blocks."""
+        scale, zero_point = np.ascontiguousarray(self.scale.T), np.ascontiguousarray(self.zero_point.T)
+        return Encoding(self.scheme, scale, zero_point, 1 - (self.axis or 0))
+
     @property
     def range(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest real value on the grid."""

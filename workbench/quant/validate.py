@@ -103,7 +103,8 @@ class _Reader:
         _expect(integers is not None, "is not stored as integers")
         assert integers is not None
         scheme, scale = site.scheme, _stored(dq, 1)
-        _expect(integers.shape == dims(self.source.values[site.tensor]), "has changed shape")
+        shape = integers.shape[:: -1 if self._is_turned(site) else 1]
+        _expect(shape == dims(self.source.values[site.tensor]), "has changed shape")
         lowest, highest = int(integers.min().astype(int)), int(integers.max().astype(int))
         _expect(scheme.limits[0] <= lowest and highest <= scheme.limits[1], f"has integers outside {scheme.limits}")
         axis = attribute(dq, "axis", 1) % integers.ndim
@@ -144,6 +145,7 @@ class _Reader:
     def _parameters(self, site: Site, node: ir.Node) -> None:
         self.planned.add(node)
         scheme, wanted = site.scheme, self.encodings[site.key]
+        wanted = wanted.transposed() if self._is_turned(site) else wanted
         scale, zero_point = _stored(node, 1), _stored(node, 2)
         _expect(zero_point.dtype == scheme.dtype, f"is {zero_point.dtype}, not {scheme.dtype}")
         _expect(scale.dtype == np.float32, f"has a {scale.dtype} scale")
@@ -155,6 +157,11 @@ class _Reader:
             _expect(bool(np.all(zero_point == (lowest + highest + 1) // 2)), "has a zero point off the middle")
         _expect(np.array_equal(scale, wanted.scale), "has another scale than was calibrated")
         _expect(np.array_equal(zero_point, wanted.zero_point), "has another zero point than was calibrated")
+
+    def _is_turned(self, site: Site) -> bool:
+        """Whether these are weights in blocks, which the file holds as the transpose of the float model's."""
+        before, after = self.source.layers[site.layer].node, self.nodes[site.layer]
+        return bool(site.scheme.block_size) and attribute(before, "transB", 0) != attribute(after, "transB", 0)
 
     def _bias(self, layer: str, inputs: ir.Node | None, weights: ir.Node | None) -> None:
         owner, index = self.source.layers[layer].bias_slot or (None, 0)

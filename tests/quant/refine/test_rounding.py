@@ -41,11 +41,12 @@ def layer(name):
 
 
 def gain(name, **scheme):
-    """Decibels over nearest rounding, on samples that were not fitted."""
+    """Decibels over nearest rounding, on samples that were not fitted. Unfused, as MatMulNBits rounds its input."""
     model, shape = layer(name)
     recipe = wb.Recipe().quantize(weights=wb.Scheme(**scheme), activations=False)
+    fitted, unseen = correlated(*shape, count=128), correlated(*shape, seed=2)
     nearest, optimized = (
-        sqnr(model, quantized(model, correlated(*shape, count=128), each), correlated(*shape, seed=2))
+        decibels(run(model, unseen)[0], run(quantized(model, fitted, each).to_proto(), unseen, optimize=False)[0])
         for each in (recipe, recipe.refine(wb.OptimizeRounding()))
     )
     return optimized - nearest
