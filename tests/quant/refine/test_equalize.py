@@ -137,10 +137,25 @@ def test_uneven_channels_win_their_accuracy_back(target, per_channel):
     assert even > max(plain + 5, 30)
 
 
+def test_the_branches_of_a_concat_are_evened_out_against_each_other():
+    net, levels = Net(), np.repeat([1.0, 20.0], 4)
+    x = net.input(["N", *IMAGE])
+    joined = net.op("Concat", net.conv(x, 3, 4), net.conv(x, 3, 4, gain_out=20), axis=1, name="uneven")
+    model = net.model(conv(net, joined, gain_in=1 / levels))
+    assert spread(quantized(model, samples(*IMAGE), wb.Recipe().refine(wb.Equalize(1)))) < 1.5
+
+
 def test_an_output_keeps_its_values():
     net = Net()
     model = net.model(conv(net, uneven_stem(net)), "uneven")
     assert_same_function(model, quantized(model, samples(*IMAGE), EQUALIZE), samples(*IMAGE))
+
+
+def test_reading_the_shape_of_a_tensor_does_not_fix_its_values():
+    net = Net()
+    x = uneven_stem(net)
+    model = net.model(conv(net, x), net.op("Cast", net.op("Shape", x), to=TensorProto.FLOAT))
+    assert spread(quantized(model, samples(*IMAGE), wb.Recipe().refine(wb.Equalize(1)))) < 10
 
 
 def test_a_fixed_range_keeps_its_meaning():

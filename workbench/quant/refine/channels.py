@@ -312,6 +312,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("Div", "Mul"), _product),
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"), _norm),
+    **dict.fromkeys(("Shape", "Size"), lambda *_: (0,)),  # they read no values
     "Concat": _concat,
     "MatMul": _attention,
     "Split": _split,

@@ -114,17 +114,7 @@ def _may_scale(model: Model, plan: Plan, name: str, sites: list[Site]) -> bool:
 
 def _factors(model: Model, stats: Stats, free: FreeChannels, strength: float) -> np.ndarray:
     """`range ** strength / weight ** (1 - strength)` by number, both as shares of the largest beside them."""
-    gains, ranges, weights = np.zeros((3, free.count))
-    for (name, index), numbers in free.writers.items():
-        if index == 1 and name in model.layers:
-            sizes = _largest(np.abs(_stored(model.layers[name].node, 1)), numbers.shape)
-            np.fmax.at(gains, numbers.ravel(), np.minimum(sizes.ravel() / max(np.median(sizes), _TINY), 1))
-    for name, numbers in free.tensors.items():
-        channels, rank = name in stats and stats[name].channels, len(dims(model.values[name]) or ())
-        if not channels or not rank or not stats[name].finite:
-            continue
-        if (vector := along(numbers, channels.axis - rank, channels.low.size)) is not None:
-            np.fmax.at(ranges, vector, _range_shares(channels, gains[vector]))
+    ranges, weights = _ranges(model, stats, free), np.zeros(free.count)
     for (name, _), numbers in free.readers.items():
         if (layer := model.layers[name]).kind != "DepthwiseConv":
             sizes = np.abs(_stored(layer.node, 1))
@@ -138,6 +128,28 @@ def _factors(model: Model, stats: Stats, free: FreeChannels, strength: float) ->
     factors = np.where(known, ranges**strength / weights ** (1 - strength), 1)
     factors[0] = 1
     return factors.astype(np.float32)
+
+
+def _ranges(model: Model, stats: Stats, free: FreeChannels) -> np.ndarray:
+    """By number, the largest share that it has of any tensor's range; 0 if unknown."""
+    gains, ranges = np.zeros((2, free.count))
+    for (name, index), numbers in free.writers.items():
+        if index == 1 and name in model.layers:
+            sizes = _largest(np.abs(_stored(model.layers[name].node, 1)), numbers.shape)
+            np.fmax.at(gains, numbers.ravel(), np.minimum(sizes.ravel() / max(np.median(sizes), _TINY), 1))
+    measured = []
+    for name, numbers in free.tensors.items():
+        channels, rank = name in stats and stats[name].channels, len(dims(model.values[name]) or ())
+        if not channels or not rank or not stats[name].finite:
+            continue
+        if (vector := along(numbers, channels.axis - rank, channels.low.size)) is not None:
+            measured.append((vector, _range_shares(channels, gains[vector])))
+    # A part of a Concat or Split takes its level from the whole. By itself, its widest channel would seem wide.
+    seen = np.zeros(free.count, bool)
+    for vector, shares in sorted(measured, key=lambda each: -np.unique(each[0]).size):
+        np.fmax.at(ranges, vector, shares * ((seen[vector].all() and ranges[vector].max()) or 1))
+        seen[vector] = True
+    return ranges
 
 
 def _range_shares(channels: Channels, gains: np.ndarray) -> np.ndarray:
