@@ -34,7 +34,7 @@ from workbench.views.tabs.layers import has_reference
 
 CHARTED_LAYERS = 12
 REPORTED_LAYERS = 300
-"""The work grows with the square of the depth, so a report on more quantized layers does not start it."""
+"""A report on more quantized layers does not start the work, which could take hours."""
 _REDRAW_SECONDS = 0.3
 _WORST = "sensitivity: worst"
 _MARKERS = ("only_weights_db", paint.BLUE, "circle"), ("only_activations_db", paint.ORANGE, "diamond")
@@ -60,7 +60,8 @@ def sensitivity(view: View) -> Iterator[Content]:
         if experiment.knows_sensitivity:
             yield [_actions(view, result), layer_graph(view, _colours(result)), _ranking(result)]
         elif view.live and time.monotonic() > drawn + _REDRAW_SECONDS:
-            so_far = Text(f"Measuring: {words.counted(len(result.table), 'layer')} so far, from the last.", "muted")
+            done = (result.samples, "sample") if result.estimated else (len(result.table), "layer")
+            so_far = Text(f"Measuring: {words.counted(*done)} so far.", "muted")
             yield [Row(so_far), layer_graph(view, _colours(result)), _ranking(result)]
             drawn = time.monotonic()
 
@@ -136,6 +137,9 @@ def _ranking(result: Sensitivity) -> Content:
         "xaxis": {"title": {"text": "output SQNR, dB: lower is worse"}},
         "yaxis": {"type": "category", "dtick": 1},
     }
+    method = "each from a model that was run"
+    if result.estimated:
+        method = "estimated to first order; bench.sensitivity(exact=True) runs each model"
     shown = table[list(_LABELS)].round(1).rename(columns=_LABELS)
     return [
         Columns(
@@ -143,7 +147,7 @@ def _ranking(result: Sensitivity) -> Content:
             Table(shown, selects=list(table.index)),
         ),
         Text(
-            f"The output's SQNR in dB on {words.counted(result.samples, 'sample')}, each from a model that was run. "
+            f"The output's SQNR in dB on {words.counted(result.samples, 'sample')}, {method}. "
             f"With every layer quantized it is {words.decibels(result.sqnr_db)}.",
             "muted",
         ),
