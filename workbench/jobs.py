@@ -44,7 +44,8 @@ def progress(
     done = 0
     # A notebook shows stderr as a red block, which would stay after the bar has gone.
     stream = sys.stdout if type(sys.stdout).__module__.startswith("ipykernel") else None
-    with tqdm(desc=what, total=total, file=stream, delay=1, leave=False, disable=watcher is not None) as bar:
+    hidden = watcher is not None or not (stream or sys.stderr.isatty())
+    with tqdm(desc=what, total=total, file=stream, delay=1, leave=False, disable=hidden) as bar:
         for item in items:
             checkpoint()
             yield item
