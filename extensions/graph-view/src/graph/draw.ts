@@ -141,7 +141,7 @@ export function drawWire(look: Look, wire: Wire): SVGGElement {
     "g",
     { class: `qw-wire${badge ? " qw-marked" : ""}${lit}`, "data-source": wire.stub ? edge.from : undefined },
     svg("title", {}, `${source}\n${edge.shape}`),
-    svg("path", { class: "qw-line", d: wire.path }),
+    svg("path", { class: "qw-line", d: lit ? wire.whole() : wire.path }),
     svg("path", { class: "qw-head", d: `M${entry - 3.5} ${to.y - 5}h7l-3.5 5z` }),
   );
   const y = to.y - 21;

@@ -10,7 +10,10 @@ export interface Wire extends Rect {
   to: Box;
   /** Too long to draw: a tag at the reader names the source. */
   stub: boolean;
+  /** Only the part that no earlier wire from its source has drawn, and so for its extent. Hundreds may share a trunk. */
   path: string;
+  /** From the source on, for a highlight. */
+  whole(): string;
   /** Where it enters its reader. */
   entry: number;
   /** Whether it is the one, of the wires from its source, that says the shape. */
@@ -50,6 +53,7 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
   }
 
   const wires: Wire[] = [];
+  const passed = new Map<Place, Box>();
   const spoken = new Set<Box>();
   const lanes = arrangement.strips.map((): Place[] => []);
   for (const [to, incoming] of inputs) {
@@ -63,15 +67,18 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
     const pitch = Math.min(62, (to.w / 2 - 16) / Math.max(middle, incoming.length - 1 - middle, 1));
     incoming.forEach(({ edge, from, via, stub }, index) => {
       const entry = centre(to) + (index - middle) * pitch;
-      const stops = stub ? [] : [from, ...via];
+      const all = stub ? [] : [from, ...via];
+      const stops = all.slice(via.findLastIndex((place) => passed.get(place) === from) + 1);
+      for (const place of stops) passed.set(place, from);
       const end = { x: entry, y: to.y, w: 0, h: 0, strip: to.strip };
-      const path = stub ? `M${entry} ${to.y - 12}V${to.y}` : trace([...stops, end], arrangement.strips, lanes);
+      const through = (places: Place[]) => (stub ? `M${entry} ${to.y - 12}V${to.y}` : trace([...places, end], arrangement.strips, lanes));
+      const [path, whole] = [through(stops), () => through(all)];
       // The shape stands on the wire's right, where no other wire may run.
       const last = index === incoming.length - 1 && index === straight && rightmost.get(from)! <= entry + 1;
       const speaks = last && !stub && !spoken.has(from) && !("end" in tree.item(from.member) || "end" in tree.item(to.member));
       if (speaks) spoken.add(from);
-      const crossed = stub || from.strip === to.strip ? [] : arrangement.strips.slice(from.strip, to.strip + 1);
-      wires.push({ ...grown(enclose([...stops, end, ...crossed]), GAP), edge, from, to, stub, path, entry, speaks });
+      const crossed = stub || stops[0].strip === to.strip ? [] : arrangement.strips.slice(stops[0].strip, to.strip + 1);
+      wires.push({ ...grown(enclose([...stops, end, ...crossed]), GAP), edge, from, to, stub, path, whole, entry, speaks });
     });
   }
   return wires;
@@ -80,7 +87,7 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
 function trace([from, ...stops]: Place[], strips: Rect[], lanes: Place[][]): string {
   let previous = from;
   let x = centre(from) + clamp((centre(stops[0]) - centre(from)) / 2, 24 - from.w / 2, from.w / 2 - 24);
-  if (stops[0].strip !== from.strip) x = centre(from);
+  if (stops[0].strip !== from.strip || !from.w) x = centre(from);
   let y = from.y + from.h;
   let path = `M${x} ${y}`;
   for (const stop of stops) {
