@@ -1,12 +1,15 @@
 """First paint and panning of a 10,000-node graph, in real JupyterLab: `python -m benchmarks.graph_view`."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 from tests.browser import Lab, expect, open_chromium, serve_lab
 
 SETUP = """
-import time
+import os, time
 import workbench as wb
 from tests.networks.blocks import residual_blocks
 model, load = residual_blocks(2000, scoped={scoped}), wb.load
@@ -40,23 +43,33 @@ PAN = """async (frames) => {
 }"""
 
 
-def pan(lab: Lab) -> str:
-    """Frames a second, and the page's CPU time for each, which other work on the machine does not inflate."""
+def page_clock(lab: Lab) -> Callable[[], float]:
+    """The page's CPU time, which other work on the machine does not inflate."""
     tools = lab.context.new_cdp_session(lab.page)
     tools.send("Performance.enable")
+    return lambda: next(
+        m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime"
+    )
 
-    def used() -> float:
-        return next(m["value"] for m in tools.send("Performance.getMetrics")["metrics"] if m["name"] == "ProcessTime")
 
-    before = used()
+def first_paint(lab: Lab) -> str:
+    page, kernel = page_clock(lab), psutil.Process(lab.value("os.getpid()"))
+    before = page() + sum(kernel.cpu_times()[:2])
+    seconds = lab.page.evaluate(FIRST_PAINT)
+    return f"{seconds:.1f} s ({sum(kernel.cpu_times()[:2]) + page() - before:.1f} s)"
+
+
+def pan(lab: Lab) -> str:
+    page = page_clock(lab)
+    before = page()
     rate = lab.page.evaluate(PAN, FRAMES)
-    return f"{rate:.0f} ({(used() - before) / FRAMES * 1000:.0f} ms)"
+    return f"{rate:.0f} ({(page() - before) / FRAMES * 1000:.0f} ms)"
 
 
 def measure(lab: Lab, scoped: bool) -> str:
     page = lab.open("")
     lab.run(SETUP.format(scoped=scoped))
-    cells = ["in scopes" if scoped else "flat", f"{lab.value('loading'):.1f} s", f"{page.evaluate(FIRST_PAINT):.1f} s"]
+    cells = ["in scopes" if scoped else "flat", f"{lab.value('loading'):.1f} s", first_paint(lab)]
     lab.settle()
     expect(page.locator(".qw-still [data-figure]").first).to_be_attached()
     if scoped:
@@ -70,7 +83,7 @@ def measure(lab: Lab, scoped: bool) -> str:
 
 
 def main() -> None:
-    print("| 10,000 nodes | `wb.load`, CPU | first paint | frames a second (CPU each), close | mid zoom | afar |")
+    print("| 10,000 nodes | `wb.load`, CPU | first paint (CPU) | frames a second (CPU), close | mid zoom | afar |")
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder, open_chromium() as chromium, serve_lab(Path(folder)) as server:
         for scoped in (True, False):

@@ -62,12 +62,16 @@ def test_a_model_that_does_not_compile_says_why_with_its_names_as_text():
     assert "data=" in drawn(wb.load(model, target=U55), npu.npu)
 
 
-def test_the_report_compares_accelerators(tmp_path, open_page):
+def test_the_report_runs_the_file_that_ships_and_compares_accelerators(tmp_path, open_page):
     bench = wb.load(nets.small_cnn(), nets.samples(3, 8, 8), target=U55)
     page = open_page(bench.report(tmp_path / "report.html"))
     other = wb.load(nets.small_cnn(), nets.samples(3, 8, 8), target="ethos-u85-256").compile()
 
     expect(page.locator("tr", has_text="ethos-u85-256")).to_contain_text(f"{other.summary['cycles']:,}")
+    expect(page.locator("[data-figure=SQNR]")).to_have_text(
+        f"SQNR {bench.evaluate().sqnr_db:.1f} dB .tflite, {bench.samples.count} samples"
+    )
+    expect(page.locator(".qw-finding.qw-good").last).to_contain_text("Every layer runs on the NPU")
     chart = page.locator("section", has=page.get_by_role("heading", name="Error against cycles")).last
     chart.scroll_into_view_if_needed()
     expect(chart.locator(".points .point")).to_have_count(sum(name != "flatten" for name in bench.compile().costs))

@@ -28,8 +28,7 @@ def paired_values(quantized: Quantized, feed: Feed) -> dict[str, tuple[np.ndarra
     pairs = {}
     for layer, name in measured.items():
         exact, rounded = wanted[name].ravel(), got[name].ravel()
-        usable = np.flatnonzero(np.isfinite(exact) & np.isfinite(rounded)) if exact.size == rounded.size else []
-        if len(usable):
+        if exact.size == rounded.size and len(usable := np.flatnonzero(np.isfinite(exact) & np.isfinite(rounded))):
             # Most values lie near zero. One from each slice of the range shows the tails too, where clipping is.
             slices = np.digitize(exact[usable], np.linspace(exact[usable].min(), exact[usable].max(), KEPT_VALUES))
             picked = usable[np.unique(slices, return_index=True)[1]]

@@ -106,7 +106,7 @@ class Switch(Block):
         names = list(self.options)
         if not names:
             return Markup()
-        chosen = next(name for name in (sheet.view.get(self.key), self.default, names[0]) if name in self.options)
+        chosen = next((name for name in (sheet.view.get(self.key), self.default) if name and name in names), names[0])
         action = sheet.action(self.key, sheet.view.setter(self.key))
         panes = [
             tag("div", self._pane(sheet, name), class_="qw-pane", data_pane=name, hidden=name != chosen)

@@ -34,7 +34,8 @@ def picture(scene: Scene, paint: dict[str, Any]) -> Markup:
     }
     inside = {cell: _nodes(scene, root["members"][cell]) for cell in places}
     cell_of = {node: cell for cell, members in inside.items() for node in members}
-    ends = [[cell_of.get(scene.nodes[e[end]].get("host", e[end])) for end in ("from", "to")] for e in scene.edges]
+    hosts: list[int] = [node.get("host", number) for number, node in enumerate(scene.nodes)]
+    ends = [[cell_of.get(hosts[e[end]]) for end in ("from", "to")] for e in scene.edges]
     links = dict.fromkeys((a, b) for a, b in ends if a is not None and b is not None and a != b)
     wires = "".join(_wire(places[a], places[b], strip_width) for a, b in links)
     docked = {node["host"]: node["title"] for node in scene.nodes if "host" in node}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -53,8 +55,21 @@ class Scene:
 def scene_of(model: Model) -> Scene:
     """The scene, which is kept for as long as the model lives."""
     if model not in _scenes:
-        _scenes[model] = _build(model)
+        with _without_garbage_collection():
+            _scenes[model] = _build(model)
     return _scenes[model]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A scene is many small objects and no garbage. Collecting would walk the whole model, again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _build(model: Model) -> Scene:
@@ -68,7 +83,8 @@ def _build(model: Model) -> Scene:
             boxes.append({"name": value.name, "title": f"{words.dtype(value)} {words.shape(value)}", "end": end})
 
     reads = [(value, number[layer]) for layer in layers for value in dict.fromkeys(_reads(layer))]
-    edges, tensors = [], []
+    edges: list[Json] = []
+    tensors = []
     for value, reader in (*reads, *((value, ends["output", value]) for value in model.outputs)):
         producer = model.producer(value)
         source = ends.get(("input", value)) if producer is None else number[producer]
@@ -128,15 +144,15 @@ def _is_bookkeeping(layer: Layer) -> bool:
 
 
 def _path(model: Model, layer: Layer, owners: Mapping[Any, Layer]) -> list[str]:
-    owner = owners.get(layer.node.graph)
-    if owner is None:
+    graph = layer.node.graph
+    if graph is None or (owner := owners.get(graph)) is None:
         # What the quantizer adds for a layer is named `layer/...`, and belongs beside it.
         return scope_path(
             next((s for s in scopes(layer.name) if s in model.layers and layer.name[len(s)] == "/"), layer.name)
         )
     return [
         *_path(model, owner, owners),
-        f"{owner.name} body {nodes.subgraphs(owner.node).index(layer.node.graph) + 1}",
+        f"{owner.name} body {nodes.subgraphs(owner.node).index(graph) + 1}",
     ]
 
 

@@ -74,7 +74,7 @@ def _served(quantized: Quantized, layer: Layer) -> str | None:
     after: Layer | None = layer
     while after is not None and after.name not in decisions:
         after = next(iter(model.consumers(after.output)), None)
-    return after and after.name
+    return None if after is None else after.name
 
 
 @inspector("Q/DQ", order=20)

@@ -134,7 +134,7 @@ def accuracy_findings(view: View) -> Iterator[Finding]:
     result, _ = _evaluation(view)
     text = f"The output's SQNR is {words.decibels(result.sqnr_db)} on {words.counted(result.samples, 'kept sample')}"
     text += f", and {result.agreement:.1%} of the top classes agree with float."
-    drop = 0 if result.score is None else result.float_score - result.score
+    drop = 0 if result.score is None or result.float_score is None else result.float_score - result.score
     if drop > 0.01:
         text += f" Accuracy falls by {drop * 100:.1f} points."
     if result.sqnr_db >= FAIR_DB and drop <= 0.01:
