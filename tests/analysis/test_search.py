@@ -4,9 +4,10 @@ import pytest
 import workbench as wb
 from tests import corpus
 from tests.nets import Net, decibels, run, samples, small_cnn
-from workbench.analysis import objectives
+from workbench.analysis import objectives, sensitivity
 from workbench.analysis.budget import Accuracy, Budget
 from workbench.analysis.evaluation import Answers
+from workbench.analysis.partial import Study
 
 CALIBRATION, X = samples(3, 8, 8, count=64), samples(3, 8, 8, count=150, seed=2)
 EXACT = run(small_cnn(), X)[0]
@@ -64,6 +65,7 @@ def test_the_bench_keeps_its_recipe_until_a_point_is_adopted(sized):
         result.adopt(99)
 
 
+@pytest.mark.filterwarnings("ignore:The quantized model is badly off")  # the cheapest point is
 @pytest.mark.parametrize(
     ("target", "minimize", "entry"),
     [(NPU, "flash", "flash_bytes"), (NPU, "cycles", "cycles"), ("litert", "size", "file_bytes")],
@@ -102,6 +104,13 @@ def test_a_tight_budget_is_met_with_more_precision():
     assert load().evaluate(X).sqnr_db < 33
     result = load().optimize(X, min_sqnr=38)
     assert result.met and decibels(EXACT, load(recipe=result.recipe).quantize().run(X), centred=True) >= 38
+
+
+def test_a_large_model_is_searched_from_estimates(sized, monkeypatch):
+    monkeypatch.setattr(sensitivity, "_MOST_RUN_LAYERS", 0)
+    monkeypatch.delattr(Study, "sqnr_with")
+    result = load().optimize(X, min_sqnr=16)
+    assert result.met and result.chosen.cost.total <= 1.02 * sized[1].chosen.cost.total
 
 
 def test_a_metric_sets_the_drop():

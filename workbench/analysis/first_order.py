@@ -44,7 +44,7 @@ class _Trace(NamedTuple):
             each joint: what its sites do together, beyond the sum of what each does alone.
     """
 
-    count: int
+    samples: int
     reference: Arrays
     quantized: Arrays
     shifts: Arrays
@@ -60,7 +60,7 @@ class Estimate:
 
     @property
     def samples(self) -> int:
-        return sum(trace.count for trace in self.traces)
+        return sum(trace.samples for trace in self.traces)
 
     @cached_property
     def measured_db(self) -> float:
@@ -94,7 +94,7 @@ class Estimate:
 
     def _answers(self, which: str) -> Answers:
         outputs = {name: [getattr(trace, which)[name] for trace in self.traces] for name in self.traces[0].shifts}
-        return Answers(outputs, [trace.count for trace in self.traces], None)
+        return Answers(outputs, [trace.samples for trace in self.traces], None)
 
 
 def can_estimate(study: Study) -> bool:
@@ -146,6 +146,7 @@ class _Tracer:
         self._written = {site.tensor: site for site in self._sites if site.role == "output"}
         self._read = {site.key: site for site in self._sites if site.role == "input"}
         self._constants = {n: a for n, v in self._model.values.items() if (a := nodes.constant(v)) is not None}
+        # By a weighted layer's output: its weights' site, and the twin's tensor.
         self._added: dict[str, tuple[Site, str]] = {}
         twin = self._with_twins(study)
         quantized = {site.tensor for site in self._sites}
@@ -227,15 +228,12 @@ class _Tracer:
         def twin_of(node: ir.Node, operands: list[ir.Value | None]) -> ir.Value:
             for index, value in enumerate(node.inputs):
                 if (slot := (name_of(node), index)) in rounded:
-                    error = ir.tensor(
-                        np.asarray(rounded.pop(slot) - self._constants[name_of(value or node)], np.float32)
-                    )
-                    operands[index] = stored = ir.val(book.claim("error"), const_value=error)
+                    error = np.asarray(rounded.pop(slot) - self._constants[name_of(value or node)], np.float32)
+                    operands[index] = stored = ir.val(book.claim("error"), const_value=ir.tensor(error))
                     twin.graph.register_initializer(stored)
             result = ir.val(book.claim("twin"), ir.DataType.FLOAT)
-            node.append(
-                ir.Node("", node.op_type, operands, node.attributes.values(), outputs=[result], name=result.name)
-            )
+            attributes = node.attributes.values()
+            node.append(ir.Node("", node.op_type, operands, attributes, outputs=[result], name=result.name))
             return result
 
         for site, layer in [(site, twin.layers[site.layer]) for site in weights]:
@@ -253,5 +251,6 @@ def _along(gradient: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 
 def _rounded(encoding: Encoding, values: np.ndarray) -> np.ndarray:
-    steps = np.asarray(np.clip(values, *map(np.float32, encoding.range)) / encoding.scale, np.float32)
+    low, high = np.asarray(encoding.range, np.float32)
+    steps = np.asarray(values.clip(low, high) / encoding.scale, np.float32)
     return np.multiply(np.rint(steps, out=steps), encoding.scale, out=steps)

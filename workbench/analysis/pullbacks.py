@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -139,7 +139,7 @@ def _conv(step: Step, _: int, gradient: np.ndarray) -> np.ndarray:
 def _conv_transpose(step: Step, _: int, gradient: np.ndarray) -> np.ndarray:
     options = [each for each in step.node.attributes.values() if each.name != "output_padding"]
     result = step.run("Conv", {0: gradient.reshape(-1, *gradient.shape[2:])}, lambda: step.input(1), options)
-    return result[(..., *map(slice, step.input(0).shape[2:]))].reshape(-1, *step.input(0).shape)
+    return result[_spatial(map(slice, step.input(0).shape[2:]))].reshape(-1, *step.input(0).shape)
 
 
 def _pool(step: Step, _: int, gradient: np.ndarray) -> np.ndarray:
@@ -151,7 +151,7 @@ def _pool(step: Step, _: int, gradient: np.ndarray) -> np.ndarray:
         [slice(at, at + (count - 1) * w.stride + 1, w.stride) for at in range(0, w.span, w.dilation)]
         for w, count in zip(windows, y.shape[2:], strict=True)
     ]
-    cells = [(..., *cell) for cell in itertools.product(*along)]
+    cells = [_spatial(cell) for cell in itertools.product(*along)]
     if step.node.op_type == "MaxPool":
         hits = [padded[cell] == y for cell in cells]
     else:
@@ -163,9 +163,14 @@ def _pool(step: Step, _: int, gradient: np.ndarray) -> np.ndarray:
     return _unpadded(result, windows)
 
 
+def _spatial(slices: Iterable[slice]) -> Any:
+    """An index into the last axes."""
+    return ..., *slices
+
+
 def _unpadded(array: np.ndarray, windows: Sequence[Window]) -> np.ndarray:
     """Cells beyond the last window get zeros."""
-    array = array[(..., *(slice(window.before, window.before + (window.n or 0)) for window in windows))]
+    array = array[_spatial(slice(window.before, window.before + (window.n or 0)) for window in windows)]
     short = [(0, (window.n or 0) - size) for window, size in zip(windows, array.shape[-len(windows) :], strict=True)]
     return np.pad(array, [(0, 0)] * (array.ndim - len(short)) + short) if np.any(short) else array
 

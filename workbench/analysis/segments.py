@@ -136,7 +136,7 @@ def _is_seam(node: ir.Node, opset: int, exact: bool, in_float: bool) -> bool:
         fused = not in_float and any(reader.op_type in ("QuantizeLinear", "Clip") for reader in value.consumers())
         return not exact and node.op_type in ("Relu", "Clip", "MaxPool") and not fused
     readers = [use.node for dequantize in value.consumers() for use in dequantize.outputs[0].uses()]
-    source = node.inputs[0] and node.inputs[0].producer()
+    source = None if node.inputs[0] is None else node.inputs[0].producer()
     # The runtime merges two quantizers in a row, and turns int8 into uint8 only where it sees the one reader.
     doubled = any(nodes.op_of(each) in nodes.QDQ_OPS for each in (source, *readers))
     converted = value.dtype == ir.DataType.INT8 and (len(readers) < 2 or opset > 20)

@@ -109,7 +109,7 @@ class Survey:
                 if costs:
                     known = [each.get(name, 0) for each in costs]
                     below = (known[1] - known[0]) / (family.measured[1] - family.measured[0]) / 2
-                    cost = np.interp(bits, family.measured, known) - below * max(family.measured[0] - bits, 0)
+                    cost = float(np.interp(bits, family.measured, known)) - below * max(family.measured[0] - bits, 0)
                 else:
                     cost = self._estimate(name, scheme)
                 options.append(
