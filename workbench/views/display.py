@@ -12,6 +12,7 @@ from workbench.views.sheet import Content, Draw, Sheet, tag
 from workbench.views.view import Editable, View
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+UNSEEN_SECONDS = 1.5
 Bundle = dict[str, Any]
 
 
@@ -61,7 +62,10 @@ def show(value: Any) -> None:
     display({"text/plain": "", **_widget_bundle(widget)}, raw=True)
     handle = display(still, raw=True, display_id=True)
     if attended:
-        widget.session.start()
+        # A widget that shows starts sooner, by itself. Work begun before that would only delay its first paint.
+        timer = threading.Timer(UNSEEN_SECONDS, widget.session.start)
+        timer.daemon = True
+        timer.start()
 
 
 def _widget(value: Any, *settled: Any) -> Any:

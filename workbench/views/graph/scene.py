@@ -82,7 +82,8 @@ def _build(model: Model) -> Scene:
             ends[end, value] = len(boxes)
             boxes.append({"name": value.name, "title": f"{words.dtype(value)} {words.shape(value)}", "end": end})
 
-    reads = [(value, number[layer]) for layer in layers for value in dict.fromkeys(_reads(layer))]
+    bodies = {layer: nodes.subgraphs(layer.node) for layer in layers}
+    reads = [(value, number[layer]) for layer in layers for value in dict.fromkeys(_reads(layer, bodies[layer]))]
     edges: list[Json] = []
     tensors = []
     for value, reader in (*reads, *((value, ends["output", value]) for value in model.outputs)):
@@ -97,7 +98,7 @@ def _build(model: Model) -> Scene:
         if (producer := _host(model, layer)) is not None:
             host[number[layer]] = boxes[number[layer]]["host"] = number[producer]
     links = [(host[edge["from"]], host[edge["to"]]) for edge in edges]
-    owners = {graph: layer for layer in layers for graph in nodes.subgraphs(layer.node)}
+    owners = {graph: layer for layer in layers for graph in bodies[layer]}
     paths = {n: _path(model, layers[n], owners) if n < len(layers) else [] for n in range(len(boxes)) if host[n] == n}
     bookkeeping = {number[layer] for layer in layers if _is_bookkeeping(layer)}
     root = find_groups(paths, [link for link in links if link[0] != link[1]], bookkeeping)
@@ -108,12 +109,12 @@ def _build(model: Model) -> Scene:
     return Scene(model.name, boxes, groups, edges, tensors)
 
 
-def _reads(layer: Layer) -> Iterator[ir.Value]:
+def _reads(layer: Layer, bodies: list[ir.Graph]) -> Iterator[ir.Value]:
     """An If or Loop also reads the results of its bodies."""
     own = layer.node.outputs if layer.bias_add else ()
     inputs = (*layer.node.inputs, *(layer.bias_add.inputs if layer.bias_add else ()))
     yield from (value for value in inputs if value is not None and value not in own)
-    for graph in nodes.subgraphs(layer.node):
+    for graph in bodies:
         yield from graph.outputs
 
 

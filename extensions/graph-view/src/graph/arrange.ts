@@ -88,8 +88,10 @@ export function enclose(rects: Rect[]): Rect {
   if (!rects.length) return { x: 0, y: 0, w: 1, h: 1 };
   let [x, y, right, bottom] = [Infinity, Infinity, -Infinity, -Infinity];
   for (const r of rects) {
-    [x, y] = [Math.min(x, r.x), Math.min(y, r.y)];
-    [right, bottom] = [Math.max(right, r.x + r.w), Math.max(bottom, r.y + r.h)];
+    x = Math.min(x, r.x);
+    y = Math.min(y, r.y);
+    right = Math.max(right, r.x + r.w);
+    bottom = Math.max(bottom, r.y + r.h);
   }
   return { x, y, w: right - x, h: bottom - y };
 }
@@ -151,12 +153,12 @@ export function arrange(tree: Tree, open: Set<Member>, breaks: number[]): Arrang
   });
   const bounds = grown(enclose(strips), 8, breaks.length ? GAP + 8 : 8);
   const result: Arrangement = { bounds, strips, boxes: new Map(), frames: new Map(), cells: new Map() };
-  const moved = (cell: Rect, by: { x: number; y: number }, strip: number) => ({ ...cell, x: cell.x + by.x, y: cell.y + by.y, strip });
+  const moved = (cell: Rect, by: { x: number; y: number }, strip: number) => ({ x: cell.x + by.x, y: cell.y + by.y, w: cell.w, h: cell.h, strip });
   const settle = (index: number, places: Place[]) => {
     result.cells.set(index, places);
     tree.scene.groups[index].members.forEach((member, cell) => {
       const [place, inner] = [places[cell], known.get(member)!.cells];
-      (inner ? result.frames : result.boxes).set(member, { ...place, member, dock: dockWidth(tree, member) });
+      (inner ? result.frames : result.boxes).set(member, { x: place.x, y: place.y, w: place.w, h: place.h, strip: place.strip, member, dock: dockWidth(tree, member) });
       if (inner) settle(~member, inner.map((each) => moved(each, place, place.strip)));
     });
   };
@@ -167,6 +169,7 @@ export function arrange(tree: Tree, open: Set<Member>, breaks: number[]): Arrang
 /** The cuts that show the whole graph largest in a window; none if it would be too small to read even so. */
 export function bestBreaks(tree: Tree, open: Set<Member>, window: { w: number; h: number }, readable: number): number[] {
   const { rows } = tree.scene.groups[0];
+  if (new Set(rows).size * GAP * readable > 6 * window.h) return [];
   const single = arrange(tree, open, []);
   const tops: number[] = [];
   const crowd: number[] = [];

@@ -141,7 +141,7 @@ export function drawWire(look: Look, wire: Wire): SVGGElement {
     "g",
     { class: `qw-wire${badge ? " qw-marked" : ""}${lit}`, "data-source": wire.stub ? edge.from : undefined },
     svg("title", {}, `${source}\n${edge.shape}`),
-    svg("path", { class: "qw-line", d: lit ? wire.whole() : wire.path }),
+    svg("path", { class: "qw-line", d: lit ? wire.whole() : wire.path() }),
     svg("path", { class: "qw-head", d: `M${entry - 3.5} ${to.y - 5}h7l-3.5 5z` }),
   );
   const y = to.y - 21;
@@ -165,7 +165,7 @@ export function drawOverview(look: Look, frames: Box[], wires: Wire[], boxes: Bo
   }
   return [
     svg("path", { class: "qw-far-frames", d: frames.map(outline).join("") }),
-    svg("path", { class: "qw-far-wires", d: wires.map((wire) => wire.path).join("") }),
+    svg("path", { class: "qw-far-wires", d: wires.map((wire) => wire.path()).join("") }),
     ...[...fills].map(([colour, d]) => svg("path", { class: "qw-far", d, style: `fill:${colour}` })),
   ];
 }

@@ -58,7 +58,6 @@ export class GraphView {
     this.tree = new Tree(scene);
     this.camera = position.camera;
     this.look = new Look(this.tree, { notes: {}, badges: {}, owners: {}, focus: [] }, { colours: [], nodes: {} }, new Set());
-    this.rearrange();
   }
 
   restyle(marks: Marks, paint: Paint, selection: Set<string>): void {
@@ -78,6 +77,7 @@ export class GraphView {
     this.surface.setAttribute("viewBox", `0 0 ${w} ${h}`);
     this.sized = true;
     if (!this.position.moved) this.start();
+    else if (!this.arrangement) this.rearrange();
     this.reveal(this.wanted.splice(0));
     this.draw();
   }

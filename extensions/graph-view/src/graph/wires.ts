@@ -11,7 +11,7 @@ export interface Wire extends Rect {
   /** Too long to draw: a tag at the reader names the source. */
   stub: boolean;
   /** Only the part that no earlier wire from its source has drawn, and so for its extent. Hundreds may share a trunk. */
-  path: string;
+  path(): string;
   /** From the source on, for a highlight. */
   whole(): string;
   /** Where it enters its reader. */
@@ -72,13 +72,14 @@ export function wire(tree: Tree, arrangement: Arrangement): Wire[] {
       for (const place of stops) passed.set(place, from);
       const end = { x: entry, y: to.y, w: 0, h: 0, strip: to.strip };
       const through = (places: Place[]) => (stub ? `M${entry} ${to.y - 12}V${to.y}` : trace([...places, end], arrangement.strips, lanes));
-      const [path, whole] = [through(stops), () => through(all)];
+      const [path, whole] = [() => through(stops), () => through(all)];
       // The shape stands on the wire's right, where no other wire may run.
       const last = index === incoming.length - 1 && index === straight && rightmost.get(from)! <= entry + 1;
       const speaks = last && !stub && !spoken.has(from) && !("end" in tree.item(from.member) || "end" in tree.item(to.member));
       if (speaks) spoken.add(from);
       const crossed = stub || stops[0].strip === to.strip ? [] : arrangement.strips.slice(stops[0].strip, to.strip + 1);
-      wires.push({ ...grown(enclose([...stops, end, ...crossed]), GAP), edge, from, to, stub, path, whole, entry, speaks });
+      const { x, y, w, h } = grown(enclose([...stops, end, ...crossed]), GAP);
+      wires.push({ x, y, w, h, edge, from, to, stub, path, whole, entry, speaks });
     });
   }
   return wires;
