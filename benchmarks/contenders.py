@@ -104,10 +104,8 @@ def workbench(recipe="default", sweep=False):
             bench.recipe = bench.recipe.quantize(weighted[1:-1], weights=wb.Scheme(bits=4))
         if recipe == "blocks":
             blocks = wb.Scheme(bits=4, block_size=32, packed=True)
-            bench.recipe = bench.recipe.quantize(activations=False).quantize(op="Linear", weights=blocks)
-        quantized = bench.quantize()
-        quantized.save(out)
-        return {"trials": list(map(repr, quantized.trials))}
+            bench.recipe = bench.recipe.quantize(weights=blocks, activations=False)
+        bench.quantize().save(out)
 
     def run_sweep(model, data, out):
         samples = {name: array[:SWEEP_SAMPLES] for name, array in data.items()}

@@ -27,7 +27,7 @@ INSTALLS = (
     # First and by exact version, so that pip takes a CPU build where it is offered one.
     ["torch==2.13.0"],
     [f"{name}=={version(name)}" for name in ("onnx", "onnxruntime", "onnxscript")]
-    + "nncf==3.4.0 sympy bokeh hvplot jinja2 jsonschema osqp pandas pyyaml tqdm".split(),
+    + ["nncf==3.4.0", "sympy", "bokeh", "hvplot", "jinja2", "jsonschema", "osqp", "pandas", "pyyaml", "tqdm"],
     # Its other dependency, onnx2torch, needs a torchvision that does not load beside a CPU build of torch.
     ["--no-deps", "aimet-onnx==2.42.0"],
 )

@@ -45,7 +45,7 @@ def encoder(norm_first, width=32, outlier=25.0):
         return net.op("Transpose", net.op("Reshape", x, [0, 0, 2, width // 2]), perm=order)
 
     def attention(x):
-        query, key = (heads(linear(x, name, 1 / gains), order) for name, order in {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1]}.items())  # fmt: skip
+        query, key = heads(linear(x, "q", 1 / gains), [0, 2, 1, 3]), heads(linear(x, "k", 1 / gains), [0, 2, 3, 1])
         scores = net.op("Add", net.op("Mul", net.op("MatMul", query, key), 0.25), np.triu(np.full((6, 6), -1e9), 1))
         mixed = net.op("MatMul", net.op("Softmax", scores), heads(linear(x, "v", 1 / gains, gains), [0, 2, 1, 3]))
         return linear(net.op("Reshape", net.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width]), "out", 1 / gains)

@@ -42,7 +42,12 @@ def shared_weights(net, x):
 
 def shared_bias(net, x):
     bias = net.constant(net.rng.normal(0, 1, 8))
-    return net.op("Conv", net.relu(net.op("Conv", x, net.weights(8, 8, 1, 1, fan_in=8), bias)), net.weights(8, 8, 1, 1, fan_in=8), bias)  # fmt: skip
+    return net.op(
+        "Conv",
+        net.relu(net.op("Conv", x, net.weights(8, 8, 1, 1, fan_in=8), bias)),
+        net.weights(8, 8, 1, 1, fan_in=8),
+        bias,
+    )
 
 
 def around_last_axis(net, x):
@@ -62,9 +67,13 @@ PASS_FACTORS = {
     "centred": lambda net, x: net.op("Sub", x, net.op("ReduceMean", x, axes=[2, 3])),
     "depthwise": lambda net, x: conv(net, x, group=8),
     "multiplier": lambda net, x: conv(net, net.relu(net.conv(x, 8, 16, group=8)), 16, group=2),
-    "transposed": lambda net, x: net.op("ConvTranspose", x, net.weights(8, 4, 3, 3, fan_in=36), GAINS, group=2, pads=[1] * 4),
+    "transposed": lambda net, x: net.op(
+        "ConvTranspose", x, net.weights(8, 4, 3, 3, fan_in=36), GAINS, group=2, pads=[1] * 4
+    ),
     "concat": lambda net, x: conv(net, net.op("Concat", "x", x, conv(net, x), axis=1), 19),
-    "concat_rows": lambda net, x: net.op("Slice", net.op("Concat", x, conv(net, x, gain_out=GAINS), axis=2), [4], [12], [2]),
+    "concat_rows": lambda net, x: net.op(
+        "Slice", net.op("Concat", x, conv(net, x, gain_out=GAINS), axis=2), [4], [12], [2]
+    ),
     "pad": lambda net, x: net.op("MaxPool", net.op("Pad", x, [0, 0, 1, 1, 0, 0, 0, 0]), kernel_shape=[2, 2]),
     "resize": lambda net, x: conv(net, net.op("Resize", x, "", [1.0, 1, 2, 2], mode="linear"), strides=[2, 2]),
     "flatten": lambda net, x: net.op("Reshape", net.dense(net.op("Flatten", x), 512, 512), [-1, 8, 8, 8]),
@@ -73,7 +82,7 @@ PASS_FACTORS = {
     "shared_bias": shared_bias,
     "channels_last": around_last_axis,
     "squeeze_excite": squeeze_excite,
-}  # fmt: skip
+}
 STOP_FACTORS = {
     "relu6": lambda net, x: net.op("Clip", x, 0.0, 6.0),
     "tanh_beside": lambda net, x: net.op("Add", conv(net, x), net.op("Tanh", x)),
@@ -82,13 +91,15 @@ STOP_FACTORS = {
     "offset": lambda net, x: net.relu(net.op("Add", net.op("Neg", x), 1.0)),
     "channel_mean": lambda net, x: net.op("Sub", x, net.op("ReduceMean", x, axes=[1])),
     "channel_shift": lambda net, x: net.op("Slice", net.op("Pad", x, [0, 1, 0, 0, 0, 0, 0, 0]), [0], [8], [1]),
-    "filled_pad": lambda net, x: net.op("MaxPool", net.op("Pad", x, [0, 0, 1, 1, 0, 0, 0, 0], 2.0), kernel_shape=[2, 2]),
+    "filled_pad": lambda net, x: net.op(
+        "MaxPool", net.op("Pad", x, [0, 0, 1, 1, 0, 0, 0, 0], 2.0), kernel_shape=[2, 2]
+    ),
     "dense_on_width": lambda net, x: net.linear(x, 8, 8),
     "conv_on_height": lambda net, x: net.op("Transpose", x, perm=[0, 2, 1, 3]),
     "instance_norm": lambda net, x: net.op("InstanceNormalization", x, GAINS, GAINS / 4),
     "shared_weights": shared_weights,
     "branch": branch,
-}  # fmt: skip
+}
 BLOCKS = PASS_FACTORS | STOP_FACTORS
 
 
