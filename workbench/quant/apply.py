@@ -20,6 +20,8 @@ from workbench.quant.plan import Decision, Plan, Site, SiteKey
 
 Rounder = Callable[[Site, Encoding, np.ndarray], np.ndarray]
 
+_FUSED_INTO_GEMM = ("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh")
+
 
 def _nearest(site: Site, encoding: Encoding, values: np.ndarray) -> np.ndarray:
     return encoding.quantize(values)
@@ -72,10 +74,7 @@ class _Writer:
             # Seeing integer weights, ONNX Runtime would pick a kernel that rounds the input to 8 bits.
             self._guard(node, weights.index, always=True)
         if layer.kind == "Dense" and weights and not reads and self.plan.target.backend == "onnxruntime":
-            # Its kernel for integer weights is not chosen if the input comes from a DQ too, as an embedding's rows do.
-            source = node.inputs[0] and node.inputs[0].producer()
-            if weights.index == 1 and nodes.op_of(source) == "DequantizeLinear":
-                self._guard(node, 0, always=True)
+            self._clear_way_for_weights(node, weights)
         for site, value in outputs:
             self._quantize_output(site, value)
         if layer.op == "AveragePool" and set(attribute(node, "dilations", ())) == {1}:
@@ -120,6 +119,14 @@ class _Writer:
         # It would put a float bias in an int32, without checking that it fits.
         in_node_bias = layer.op in ("Conv", "ConvTranspose", "Gemm") and nodes.input_of(layer.node, 2) is not None
         return in_node_bias and not target.compiles and (weights is None or weights.scheme.bits == 16)
+
+    def _clear_way_for_weights(self, node: ir.Node, weights: Site) -> None:
+        """ONNX Runtime passes over MatMulNBits if the input comes from a DQ too, or if it can fuse an activation."""
+        if weights.index == 1 and nodes.op_of(node.inputs[0] and node.inputs[0].producer()) == "DequantizeLinear":
+            self._guard(node, 0, always=True)
+        reader = nodes.only_consumer(node.outputs[0])
+        if weights.scheme.block_size and node.op_type == "Gemm" and reader and reader.op_type in _FUSED_INTO_GEMM:
+            self._guard(reader, 0, always=True)
 
     def _guard(self, node: ir.Node, index: int, always: bool = False) -> None:
         """Put a one-input Sum before the node. Unlike Identity, the runtime does not see through it."""

@@ -115,12 +115,12 @@ def test_the_float_model_keeps_its_own_weights_and_biases():
 @pytest.mark.parametrize("refinements", [(), (wb.Equalize(), wb.OptimizeRounding(), wb.CorrectBias())], ids=len)
 @pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"symmetric": False, "signed": False}], ids=str)
 def test_int4_blocks_run_as_matmulnbits(refinements, options, tmp_path):
-    """With an embedding before them, and a head as PyTorch exports it."""
+    """With an embedding before them, and a head with an activation, as PyTorch exports it."""
     net = Net()
     x = net.op("Gather", net.weights(50, 256, fan_in=2), net.input(["N", 6], dtype=np.int64))
     x = net.linear(net.relu(net.linear(x, 256, 200)), 200, 256)
     head = net.weights(64, 256, fan_in=256), net.rng.normal(0, 0.1, 64)
-    model = net.model(net.op("Gemm", net.op("ReduceMean", x, axes=[1], keepdims=0), *head, transB=1))
+    model = net.model(net.relu(net.op("Gemm", net.op("ReduceMean", x, axes=[1], keepdims=0), *head, transB=1)))
     data = np.random.default_rng(0).integers(0, 50, (32, 6))
     scheme = wb.Scheme(bits=4, block_size=32, packed=True, **options)
     result = quantized(model, data, wb.Recipe().quantize(weights=scheme, activations=False).refine(*refinements))
