@@ -94,7 +94,8 @@ class Model(Displayable):
         for _, value in sorted(self.values.items()):
             if value.const_value is not None:
                 array = value.const_value.numpy()
-                digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view("uint8"))
+                is_text = array.dtype.hasobject
+                digest.update(repr(array.tolist()).encode() if is_text else array.ravel().view("uint8").data)
         return digest.hexdigest()
 
     def clone(self) -> ir.Model:

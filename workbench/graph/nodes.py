@@ -37,6 +37,10 @@ def input_of(node: ir.Node, index: int) -> ir.Value | None:
     return value if value is not None and value.name != "" else None
 
 
+def producer_of(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 

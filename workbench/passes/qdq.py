@@ -6,14 +6,14 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from workbench.graph.nodes import attribute, constant, input_of, op_of
+from workbench.graph.nodes import attribute, constant, input_of, op_of, producer_of
 
 REQUANTIZES = "its two sides are quantized differently, so it also requantizes"
 
 
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that computes `value`, if it is one of these ops or none are given."""
-    node = None if value is None else value.producer()
+    node = producer_of(value)
     return node if not ops or op_of(node) in ops else None
 
 

@@ -122,7 +122,7 @@ class _Writer:
 
     def _clear_way_for_weights(self, node: ir.Node, weights: Site) -> None:
         """ONNX Runtime passes over MatMulNBits if the input comes from a DQ too, or if it can fuse an activation."""
-        if weights.index == 1 and nodes.op_of(node.inputs[0] and node.inputs[0].producer()) == "DequantizeLinear":
+        if weights.index == 1 and nodes.op_of(nodes.producer_of(node.inputs[0])) == "DequantizeLinear":
             self._guard(node, 0, always=True)
         reader = nodes.only_consumer(node.outputs[0])
         if weights.scheme.block_size and node.op_type == "Gemm" and reader and reader.op_type in _FUSED_INTO_GEMM:

@@ -50,7 +50,7 @@ def choose_encodings(
                 cache[key] = _encode_weights(layer, site)
             reads = plan.decisions[site.layer].site("input")
             encodings[site.key] = with_room_for_bias(
-                layer, given.get(site) or cache[key], reads and encodings[reads.key]
+                layer, given.get(site) or cache[key], None if reads is None else encodings[reads.key]
             )
         elif kept := given.get(site) or given_grids.get(site.grid):
             encodings[site.key] = kept

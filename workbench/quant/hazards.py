@@ -87,7 +87,7 @@ class _Finder:
             path.append(source.node.inputs[0])
         if source is None or source.op not in ("Add", "Sub", "Where"):
             return
-        for operand in filter(None, (self.stats.get(value and value.name) for value in source.node.inputs)):
+        for operand in filter(None, (self.stats.get(value.name) for value in source.node.inputs if value)):
             peak = max(-operand.low, operand.high)
             if peak >= 50 and (operand.high <= 0 or source.op == "Sub" and operand.low >= 0):
                 for name in (name_of(value) for value in path if value is not None):
@@ -122,7 +122,7 @@ class _Finder:
     def _check_reader(self, layer: Layer, raw: bool) -> None:
         """Weigh each channel's rounding error by how much the layer amplifies that channel."""
         value = layer.node.inputs[0] if layer.node.inputs else None
-        stats = self.stats.get(value and value.name)
+        stats = None if value is None else self.stats.get(value.name)
         if value is None or stats is None or stats.channels is None or _out_of_reach(stats) or not _step(stats):
             return
         channels = stats.channels

@@ -31,7 +31,7 @@ def without_quantizers(model: Model) -> Model:
     for node in list(bare.graph.all_nodes()):
         if op_of(node) == DQ and (stored := _dequantized(node)) is not None:
             tensor = ir.tensor(stored)
-            weights = ir.val(name_of(node.outputs[0]), tensor.dtype, tensor.shape, const_value=tensor)
+            weights = ir.val(name_of(node.outputs[0]), tensor.dtype, stored.shape, const_value=tensor)
             bare.graph.register_initializer(weights)
             _bypass(node, weights)
         elif op_of(node) == DQ and op_of(source := _producer(node)) == Q and source is not None:
@@ -86,8 +86,7 @@ def read_plan(model: Model, bare: Model, target: Target) -> tuple[Plan, dict[Sit
 
 
 def _producer(node: ir.Node, index: int = 0) -> ir.Node | None:
-    value = input_of(node, index)
-    return None if value is None else value.producer()
+    return nodes.producer_of(input_of(node, index))
 
 
 def _is_guard(node: ir.Node) -> bool:

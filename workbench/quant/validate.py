@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from workbench.errors import ModelError
 from workbench.graph.model import Model
-from workbench.graph.nodes import QDQ_OPS, attribute, constant, dims, input_of, op_of
+from workbench.graph.nodes import QDQ_OPS, attribute, constant, dims, input_of, op_of, producer_of
 from workbench.quant.arithmetic import Encoding
 from workbench.quant.plan import Decision, Plan, Site, SiteKey
 
@@ -166,7 +166,7 @@ class _Reader:
     def _bias(self, layer: str, inputs: ir.Node | None, weights: ir.Node | None) -> None:
         owner, index = self.source.layers[layer].bias_slot or (None, 0)
         node = self.nodes.get(owner.name if owner else None)
-        dq = node and (value := input_of(node, index)) and value.producer()
+        dq = None if node is None else producer_of(input_of(node, index))
         _expect(op_of(dq) == DQ, "has a bias that is not stored as integers")
         assert dq is not None
         self.planned.add(dq)
@@ -182,9 +182,9 @@ class _Reader:
         planned = {site.index for site in decision.sites if site.role != "output"}
         planned |= {2} if decision.integer_bias else set()
         for index, value in enumerate(node.inputs):
-            dq = value and (real := _unguarded(value)) and real.producer()
+            dq = producer_of(_unguarded(value))
             if index not in planned and dq is not None and op_of(dq) == DQ and dq not in self.written:
-                from_table = op_of(dq.inputs[0] and dq.inputs[0].producer()) == "Gather"
+                from_table = op_of(producer_of(dq.inputs[0])) == "Gather"
                 _expect(from_table, f"has a quantizer on input {index}, where the plan has none")
 
 
@@ -198,12 +198,12 @@ def _expect(holds: bool, otherwise: str) -> None:
 
 
 def _unguarded(value: ir.Value | None) -> ir.Value | None:
-    node = value and value.producer()
+    node = producer_of(value)
     return node.inputs[0] if node is not None and node.op_type == "Sum" and len(node.inputs) == 1 else value
 
 
 def _producer(value: ir.Value | None, op: str) -> ir.Node:
-    node = value and value.producer()
+    node = producer_of(value)
     if node is None or op_of(node) != op:
         raise _Mismatch(f"has no {op}")
     return node

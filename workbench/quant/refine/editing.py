@@ -70,6 +70,6 @@ class Editor:
 
     def _stored(self, name: str, array: np.ndarray) -> ir.Value:
         tensor = ir.tensor(array)
-        value = ir.val(self._value_names.claim(name), tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(self._value_names.claim(name), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self._clone.graph.register_initializer(value)
         return value
