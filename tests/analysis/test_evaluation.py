@@ -54,6 +54,30 @@ def test_local_error_stays_at_its_layer_while_accumulated_error_travels():
     assert base.layers.loc["conv1", "local_sqnr_db"] == pytest.approx(base.layers.loc["conv1", "accumulated_sqnr_db"])
 
 
+def test_a_layer_that_only_moves_integers_has_no_error_of_its_own():
+    local = wb.load(small_cnn(), X[:32]).evaluate().layers["local_sqnr_db"]
+    assert local[["pool", "flatten"]].isna().all() and local[["conv1", "add", "fc"]].notna().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"labels": np.arange(1, 11)}, "1 to 10, but the model's classes are 0 to 9"),
+        ({"metric": "accuracy"}, "takes a function"),
+        ({"metric": lambda outputs, _: outputs}, "one number"),
+    ],
+)
+def test_a_score_that_would_mean_nothing_is_refused(options, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.load(small_cnn(), X[:8]).evaluate(X[:10], **options)
+
+
+@pytest.mark.parametrize("data", [np.zeros((1, 3, 8, 8)), np.repeat(X[:1], 8, 0)], ids=["zeros", "repeats"])
+def test_calibrating_on_samples_that_are_all_alike_warns(data):
+    with pytest.warns(wb.AccuracyWarning, match="all alike"):
+        wb.load(small_cnn(), data).quantize()
+
+
 def test_quantize_warns_and_names_the_layer_only_when_it_is_badly_off():
     with warnings.catch_warnings():
         warnings.simplefilter("error")

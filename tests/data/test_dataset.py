@@ -156,3 +156,9 @@ def test_a_bad_key_or_a_cut_archive(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(wb.WorkbenchError, match="truncated"):
         wb.load(small_cnn(), path)
+
+
+def test_a_preprocess_that_works_in_place_leaves_the_users_array_alone():
+    data = samples(3, 8, 8)
+    wb.load(small_cnn(), data, preprocess=lambda sample: np.divide(sample, 255, out=sample))
+    np.testing.assert_array_equal(data, samples(3, 8, 8))

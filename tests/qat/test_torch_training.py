@@ -235,3 +235,11 @@ def test_the_reference_network_gives_the_known_site_counts():
     for bench.recipe, counts in rows.items():
         assert site_counts(bench.quantize()) == counts
         assert_agrees(bench.trainable(), {"image": x}, bench.quantize())
+
+
+def test_a_layer_that_was_swapped_in_after_the_quantizers_is_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 5))
+    student = wb.load(model, torch.randn(8, 4)).trainable()
+    student[2] = torch.nn.Linear(4, 5)
+    with pytest.raises(wb.WorkbenchError, match="'2' was replaced"):
+        wb.load(student)

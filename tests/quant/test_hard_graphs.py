@@ -55,6 +55,20 @@ def long_attention():
     return net.model(net.op("MatMul", shares, values)), samples(640, 8, count=4)
 
 
+@neighbour(1e2, 1e5)
+def raw_features(spread):
+    net, sizes = Net(), np.array([spread, 50, 1, 0.01], np.float32)
+    hidden = net.relu(net.dense(net.op("Div", net.input(["N", 4]), sizes), 4, 16))
+    return net.model(net.dense(hidden, 16, 3)), samples(4) * sizes
+
+
+@neighbour()
+def logarithm_of_probabilities():
+    net = Net()
+    shares = net.op("Softmax", net.conv(stem(net), 8, 4, gain_out=3), axis=1)
+    return net.model(net.op("Log", net.op("Add", shares, 1e-9))), samples(*IMAGE)
+
+
 @neighbour()
 def mask_before_max_pool():
     net = Net()
@@ -307,3 +321,11 @@ def test_dynamic_sizes_stay_dynamic():
     quantized = wb.load(model, [samples(3, 8, 8), samples(3, 5, 11)]).quantize()
     other = samples(3, 13, 6, count=3, seed=5)
     assert decibels(run(model, other)[0], quantized.run(other)) > 25
+
+
+def test_a_small_output_channel_of_a_dense_layer_survives_on_the_npu():
+    net, x = Net(), samples(8, count=64)
+    hidden = net.relu(net.dense(net.input(["N", 8]), 8, 16))
+    model = net.model(net.op("Gemm", hidden, net.weights(16, 3, fan_in=16) * [300, 300, 1]))
+    wanted, got = run(model, x)[0], wb.load(model, x, target="ethos-u55-128").compile().run(x)
+    assert decibels(wanted[:, 2], got[:, 2]) > 20

@@ -120,16 +120,29 @@ def has_class_labels(answers: Answers) -> bool:
 
 def top_classes(answers: Answers) -> np.ndarray:
     """The class of each answer in the first output, flattened."""
-    parts = next(parts for parts in answers.outputs.values() if _kind(parts[0]) in "fbiu")
+    parts = _first_output(answers)
     if parts[0].dtype.kind != "f":
         return np.concatenate([part.ravel() for part in parts])
     parts = [np.atleast_1d(part) for part in parts]
-    axis = 1 if parts[0].ndim >= 4 and parts[0].shape[1:-1] != (1,) * (parts[0].ndim - 2) else -1
-    if parts[0].shape[axis] > 1 and parts[0].shape != (answers.counts[0],):
-        return np.concatenate([part.argmax(axis).ravel() for part in parts])
+    if _class_count(answers) > 1:
+        return np.concatenate([part.argmax(_class_axis(part)).ravel() for part in parts])
     # One number per answer is a probability or a logit of class 1.
     values = np.concatenate([part.ravel() for part in parts])
     return (values > (0.5 if values.min(initial=0) >= 0 and values.max(initial=0) <= 1 else 0)).astype(np.int64)
+
+
+def _first_output(answers: Answers) -> list[np.ndarray]:
+    return next(parts for parts in answers.outputs.values() if _kind(parts[0]) in "fbiu")
+
+
+def _class_axis(scores: np.ndarray) -> int:
+    return 1 if scores.ndim >= 4 and scores.shape[1:-1] != (1,) * (scores.ndim - 2) else -1
+
+
+def _class_count(answers: Answers) -> int:
+    """How many scores each answer has."""
+    scores = np.atleast_1d(_first_output(answers)[0])
+    return 1 if scores.shape == (answers.counts[0],) else scores.shape[_class_axis(scores)]
 
 
 def class_labels(labels: np.ndarray, answers: int) -> np.ndarray:
@@ -147,11 +160,27 @@ def class_labels(labels: np.ndarray, answers: int) -> np.ndarray:
 
 def _score(answers: Answers, metric: Metric | None) -> float | None:
     if metric is not None:
-        return float(metric(joined(answers.outputs), answers.labels))
+        return _measured(metric, answers)
     if answers.labels is None:
         return None
     classes = top_classes(answers)
-    return float(np.mean(classes == class_labels(answers.labels, classes.size)))
+    labels, count = class_labels(answers.labels, classes.size), max(_class_count(answers), 2)
+    if _first_output(answers)[0].dtype.kind == "f" and (labels.min(initial=0) < 0 or labels.max(initial=0) >= count):
+        raise DataError(
+            f"The labels run from {labels.min():g} to {labels.max():g}, but the model's classes are 0 to {count - 1}. "
+            "Number them from 0, or pass metric=lambda outputs, labels: ... to score them your way."
+        )
+    return float(np.mean(classes == labels))
+
+
+def _measured(metric: Metric, answers: Answers) -> float:
+    if not callable(metric):
+        raise DataError(f"metric= takes a function of the outputs and the labels, not {metric!r}. Top-1 needs none.")
+    score = metric(joined(answers.outputs), answers.labels)
+    try:
+        return float(score)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The metric must return one number, not a {type(score).__name__}. Take its mean.") from error
 
 
 def _kind(output: object) -> str:

@@ -45,10 +45,8 @@ def layer_errors(quantized: Quantized, data: Dataset, size: int | None) -> pd.Da
                 accumulated[name].add(wanted[name], got[name], batch.count + batch.filler)
 
     table = no_layer_errors(quantized.float_model)
-    decisions = quantized.plan.decisions
-    table["local_sqnr_db"] = [
-        local[measured[n]].centred if n in measured and decisions[n].sites else np.nan for n in table.index
-    ]
+    rounding = {name: local[tensor].centred for name, tensor in measured.items() if _rounds(quantized, name)}
+    table["local_sqnr_db"] = [rounding.get(name, np.nan) for name in table.index]
     table["accumulated_sqnr_db"] = [accumulated[measured[n]].centred if n in measured else np.nan for n in table.index]
     return table
 
@@ -62,6 +60,15 @@ def no_layer_errors(model: Model) -> pd.DataFrame:
         "accumulated_sqnr_db": np.nan,
     }
     return pd.DataFrame(columns, index=pd.Index(model.layers, name="layer"))
+
+
+def _rounds(quantized: Quantized, name: str) -> bool:
+    """A layer that only moves the integers that another has written adds no error of its own."""
+    model, decisions = quantized.float_model, quantized.plan.decisions
+    layer, grids = model.layers[name], {site.grid for site in decisions[name].sites}
+    writer = model.producer(layer.node.inputs[0]) if layer.op in tensors.MOVING_OPS else None
+    given = writer and decisions[decisions[writer.name].fused_into or writer.name].site("output")
+    return bool(grids) and not (given and grids == {given.grid})
 
 
 def _measured_tensors(quantized: Quantized) -> dict[str, str]:

@@ -114,7 +114,8 @@ class Bench(Displayable):
         return [name for name in self._selection if name in self.model.layers]
 
     @selection.setter
-    def selection(self, names: str | Iterable[str]) -> None:
+    def selection(self, names: str | Iterable[str] | None) -> None:
+        names = () if names is None else names
         found = (find_layers(self.model, name, "in the selection") for name in flatten_names([names]))
         selection = list(dict.fromkeys(layer.name for layers in found for layer in layers))
         if selection != self._selection:
@@ -232,7 +233,15 @@ class Bench(Displayable):
 
     def compile(self) -> Compiled:
         """The integer `.tflite` and, for an Ethos-U target, Vela's output with its cost by layer."""
-        return self.snapshot().compile()
+        compiled = self.snapshot().compile()
+        limit, used = getattr(self.target, "arena_cache_size", None), compiled.summary["sram_bytes"]
+        if limit and used > limit:
+            warnings.warn(
+                f"The model needs {used:,} bytes of SRAM, over the arena_cache_size of {limit:,}: Vela found no "
+                "schedule that fits. Give it more, or a memory mode that keeps the arena in DRAM.",
+                stacklevel=2,
+            )
+        return compiled
 
     def report(self, path: files.PathLike = "report.html") -> Path:
         """Write one HTML file that needs no network."""

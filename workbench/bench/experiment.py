@@ -247,6 +247,8 @@ class Experiment:
         """Why the model should not be trusted, if a few samples show it to be badly off."""
         if wrong_pass := self.prepared.memo.get("wrong pass", self._wrong_pass):
             return wrong_pass
+        if not self.prepared.imported and self.workspace.require_samples("Checking").is_monotonous:
+            return "The calibration samples are all alike, so the ranges will not fit real inputs. Pass real samples."
         data, reference = self.prepared.reference(CHECKED_SAMPLES)
         size = self.prepared.batch_size(self.workspace.require_samples("Checking"))
         answers = evaluation.answer([self.quantized.session.run], data, size)[0]

@@ -9,9 +9,9 @@ import runpy
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, redirect_stdout
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench import files
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _suite(given: str) -> Suite | str:
     file, is_file, name = given.rpartition(".py")
     if not is_file or name[:1] not in ("", ":"):
         return given
-    path, name = Path(f"{file}.py").expanduser(), name[1:]
+    path, name = files.as_path(f"{file}.py"), name[1:]
     if not path.is_file():
         raise WorkbenchError(f"There is no file {path}.")
     try:

@@ -24,8 +24,9 @@ def run(args: argparse.Namespace) -> None:
     from workbench.loading import as_model
     from workbench.passes import prepare
 
-    refuse_overwrite(args)
-    trace = prepare(as_model(args.model), verify=True)
+    model = as_model(args.model)
+    refuse_overwrite(args, model)
+    trace = prepare(model, verify=True)
     written = args.output and trace.model.save(args.output)
     if args.json:
         print(json.dumps(trace.to_dict()))

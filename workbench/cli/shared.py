@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import workbench as wb
+from workbench import files
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
     from workbench.bench import Bench
+    from workbench.graph.model import Model
 
 
 def add_model_arguments(
@@ -30,18 +31,22 @@ def add_model_arguments(
 
 
 def open_bench(args: argparse.Namespace) -> Bench:
-    refuse_overwrite(args)
     recipe = wb.Recipe() if args.recipe is None else wb.Recipe.load(args.recipe)
     for pattern in args.skip:
         recipe = recipe.skip(pattern)
-    return wb.load(args.model, args.data, target=args.target, recipe=recipe)
+    bench = wb.load(args.model, args.data, target=args.target, recipe=recipe)
+    refuse_overwrite(args, bench.source)
+    return bench
 
 
-def refuse_overwrite(args: argparse.Namespace) -> None:
+def refuse_overwrite(args: argparse.Namespace, model: Model) -> None:
     """The user's model and data are never modified, even when `-o` names one of them."""
-    output = getattr(args, "output", None)
-    for source in (getattr(args, name, None) for name in ("model", "data", "eval")):
-        if output and source and Path(output).is_file() and Path(source).is_file() and Path(output).samefile(source):
+    from workbench.data.sources import file_and_key
+
+    data = [file_and_key(files.as_path(given))[0] for name in ("data", "eval") if (given := getattr(args, name, None))]
+    output = files.as_path(args.output or "")
+    for source in (files.as_path(args.model), *model.external_files, *data):
+        if output.is_file() and source.is_file() and output.samefile(source):
             raise WorkbenchError(f"The output {output} is also an input, and would be lost. Give -o another name.")
 
 

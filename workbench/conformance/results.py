@@ -142,7 +142,7 @@ class Results(Displayable):
                 if result.record.reference is not None:
                     facts = {"version": FORMAT_VERSION, "suite": self.suite, "target": self.target, **result.describe()}
                     write_archive(scratch / f"{result.number:04}.zip", result.case, result.record, facts)
-        return Path(folder).expanduser()
+        return files.as_path(folder)
 
     def __repr__(self) -> str:
         counts = "{cases:,} cases, {passed:,} passed, {expected_failures:,} expected failures, {failed:,} failed"

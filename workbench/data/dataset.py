@@ -83,6 +83,17 @@ class Dataset:
     def fixed_batch(self) -> int | None:
         return next((spec.batch for spec in self._specs if spec.batch), None)
 
+    @property
+    def is_monotonous(self) -> bool:
+        """Whether there are several samples and all are equal, or one that holds a single number throughout."""
+        feeds = (batch.feed.values() for batch in self.batches(1))
+        first, count = list(next(feeds)), 1
+        for arrays in feeds:
+            if not all(map(np.array_equal, first, arrays)):
+                return False
+            count += 1
+        return count > 1 or all(array.size > 1 and (array == array.flat[0]).all() for array in first)
+
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Feeds of up to `size` samples, or of the model's fixed batch size.
 

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from workbench.errors import DataError
-from workbench.files import PathLike
+from workbench.files import PathLike, as_path
 
 _SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
@@ -45,7 +45,7 @@ def image_folder(path: PathLike, preprocess: Callable[[Image.Image], Any] | None
     If all lie in two or more subfolders, those are classes, numbered by name as torchvision and Keras do. The classes
     then take turns, so that the first samples, which calibration and live figures keep, are not all of one class.
     """
-    folder = Path(path).expanduser()
+    folder = as_path(path)
     try:
         files = _images(folder, frozenset())
         classes = [entry.name for entry in _entries(folder) if entry.is_dir()]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench import files
 from workbench.errors import DataError, did_you_mean
 
 Preprocess = Callable[[Any], Any]
@@ -39,7 +40,7 @@ class NpyFile:
 def open_data(source: Any, preprocess: Preprocess | None = None) -> Any:
     """An array, a dict or tuple of arrays, or an iterable of such batches."""
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = files.as_path(source)
         if path.is_dir():
             from workbench.data.images import image_folder
 
@@ -49,10 +50,12 @@ def open_data(source: Any, preprocess: Preprocess | None = None) -> Any:
         source = source if is_array(source) else map(source.__getitem__, range(len(source)))  # a torch Dataset
     if preprocess is None:
         return source
+    if not callable(preprocess):
+        raise DataError(f"preprocess= takes a function from one sample to what the model takes, not {preprocess!r}.")
     if isinstance(source, Labelled):
         source = zip(*source, strict=True)
     if isinstance(source, Mapping):
-        return preprocess({name: to_arrays(value) for name, value in source.items()})
+        return preprocess({name: _own(to_arrays(value)) for name, value in source.items()})
     return (_preprocessed(item, preprocess) for item in (to_arrays(source) if is_array(source) else source))
 
 
@@ -148,13 +151,24 @@ def _is_nested(item: object) -> bool:
 
 
 def _preprocessed(item: Any, preprocess: Preprocess) -> Any:
-    return (preprocess(item[0]), item[1]) if isinstance(item, list | tuple) and len(item) == 2 else preprocess(item)
+    is_labelled = isinstance(item, list | tuple) and len(item) == 2
+    return (preprocess(_own(item[0])), item[1]) if is_labelled else preprocess(_own(item))
+
+
+def _own(sample: Any) -> Any:
+    """A copy for `preprocess`, which may work in place."""
+    return sample.copy() if isinstance(sample, np.ndarray) else sample.clone() if hasattr(sample, "clone") else sample
+
+
+def file_and_key(path: Path) -> tuple[Path, str | None]:
+    """The two parts of `FILE.npz:KEY`."""
+    if not path.exists() and (at := str(path).lower().find(".npz:")) >= 0:
+        return Path(str(path)[: at + 4]), str(path)[at + 5 :]
+    return path, None
 
 
 def _open_file(path: Path) -> Any:
-    key = None
-    if not path.exists() and (at := str(path).lower().find(".npz:")) >= 0:
-        path, key = Path(str(path)[: at + 4]), str(path)[at + 5 :]
+    path, key = file_and_key(path)
     if not path.is_file():
         raise DataError(f"The data file {path} does not exist.")
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from workbench import files
 from workbench.errors import ModelError
 from workbench.frontends import formats, from_onnx
 from workbench.frontends.extras import is_instance, require
@@ -31,7 +32,7 @@ def load_model(source: object, input_shapes: InputShapes | None = None, example:
         load = _load_tflite if formats.is_tflite(content) else from_onnx.load_bytes
         return load(content, input_shapes)
     if isinstance(source, str | os.PathLike):
-        return _load_path(Path(source).expanduser(), input_shapes, example)
+        return _load_path(files.as_path(source), input_shapes, example)
     return _load_object(source, input_shapes, example)
 
 
@@ -39,7 +40,7 @@ def open_model(source: object) -> object:
     """The framework's own object for a `.pt2`, `.keras` or `.h5` file. Any other source comes back as it is."""
     if not isinstance(source, str | os.PathLike):
         return source
-    path = Path(source).expanduser()
+    path = files.as_path(source)
     found = formats.identify(path)
     if found == "pt2":
         require("torch", f"Reading {path}")

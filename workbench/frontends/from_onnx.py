@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 
 import onnx
@@ -157,6 +158,10 @@ def _set_input_shapes(model: ir.Model, shapes: InputShapes) -> None:
         if name not in inputs:
             raise ModelError(
                 f"input_shapes names {name!r}, but the inputs are {list(inputs)}.{did_you_mean(name, inputs)}"
+            )
+        if not isinstance(shape, Sequence) or not all(isinstance(size, Integral | str | None) for size in shape):
+            raise ModelError(
+                f"input_shapes takes a list of sizes for {name!r}, such as [None, 3, 8, 8], not {shape!r}."
             )
         have = nodes.dims(inputs[name]) or (None,) * len(shape)
         if len(have) != len(shape) or any(old not in (None, new) for old, new in zip(have, shape, strict=True)):

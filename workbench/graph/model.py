@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from workbench import files
 from workbench.display import Displayable
+from workbench.errors import ModelError
 from workbench.graph import nodes
 from workbench.graph.layers import Layer, find_layers
 
@@ -98,6 +99,12 @@ class Model(Displayable):
                 digest.update(repr(array.tolist()).encode() if is_text else array.ravel().view("uint8").data)
         return digest.hexdigest()
 
+    @property
+    def external_files(self) -> set[Path]:
+        """The files beside the model that hold its weights."""
+        tensors = (value.const_value for value in self.values.values())
+        return {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+
     def clone(self) -> ir.Model:
         """An editable copy that shares the weights."""
         return self.ir.clone()
@@ -113,7 +120,9 @@ class Model(Displayable):
 
     def save(self, path: files.PathLike) -> Path:
         """Write an ONNX file. Weights that one file can't hold go to `NAME.data` beside it."""
-        path = Path(path).expanduser()
+        path = files.output_file(path)
+        if path.suffix.lower() == ".tflite":
+            raise ModelError(f"This writes ONNX, so {path} would be misnamed. compile() writes a .tflite file.")
         if self.weight_bytes < PROTOBUF_LIMIT:
             return files.write_file(path, self.to_proto().SerializeToString())
         with files.staged(path.parent) as scratch:
@@ -121,9 +130,7 @@ class Model(Displayable):
         return path
 
     def _self_contained(self) -> ir.Model:
-        if not any(isinstance(value.const_value, ir.ExternalTensor) for value in self.values.values()):
-            return self.ir
-        return ir.external_data.load_to_model(self.clone())
+        return ir.external_data.load_to_model(self.clone()) if self.external_files else self.ir
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (ir.to_proto(self._self_contained()).SerializeToString(), self.name)

@@ -122,7 +122,7 @@ class Compiled(Displayable):
             header = c_header(self.lowered.name, self._shipped, self.lowered.inputs, self.lowered.outputs)
             (scratch / "model.h").write_text(header, encoding="ascii")
             (scratch / "summary.json").write_text(json.dumps(self.summary, indent=2) + "\n", encoding="ascii")
-        return Path(folder).expanduser()
+        return files.as_path(folder)
 
     @property
     def _shipped(self) -> bytes:

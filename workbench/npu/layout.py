@@ -157,6 +157,8 @@ def _translate(t: Translator, layer: Layer, rewriter: Rewriter) -> None:
 
 def _check(t: Translator, layer: Layer) -> None:
     if layer.op not in TRANSLATIONS:
+        if any(word in layer.op for word in ("QLinear", "QGemm", "Integer", "DynamicQuantize")):
+            raise Refusal("it is an integer operator. Load the float model, or quantize it with QuantFormat.QDQ")
         is_control = bool(nodes.subgraphs(layer.node))
         raise Refusal("control flow is not lowered" if is_control else f"{layer.op} has no lowering to TFLite")
     used = [output for output in layer.outputs if output is layer.output or output.uses()]

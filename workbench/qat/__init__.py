@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from workbench import files
 from workbench.errors import ModelError
 from workbench.frontends import formats, open_model
 from workbench.frontends.extras import is_instance, require
@@ -59,7 +60,7 @@ def restore(source: object) -> Restored | None:
     """What a trained copy, or its `.keras` file, has learned. None for any other source."""
     name = None
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = files.as_path(source)
         if not _holds_trained_copy(path):
             return None
         require("keras", f"Reading {path}")

@@ -21,6 +21,9 @@ FEWEST_STEPS = 8
 """A channel that reaches fewer steps from zero than this has lost its information."""
 
 _STEPS = 255
+_WIDER = 128
+"""How much finer a symmetric 16-bit grid is."""
+_POINTWISE_OPS = ("Abs", "Add", "Clip", "Max", "Pow", "Sqrt")
 _SQUASHING_OPS = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh")
 
 
@@ -72,6 +75,7 @@ class _Finder:
             self._check_factors(layer)
             self._check_faint(layer)
             self._check_shares(layer)
+            self._check_pole(layer)
             self._check_reader(layer, raw=layer.node.inputs[0] not in learned if layer.node.inputs else False)
             if layer.weight is not None or learned.intersection(layer.node.inputs):
                 learned.update(layer.outputs)
@@ -111,6 +115,14 @@ class _Finder:
                 if _decibels(total**2, lost**2) < LEAST_SQNR:
                     self._protect(value, f"is so thinly spread that {lost / total:.0%} of its sum would round to zero")
 
+    def _check_pole(self, layer: Layer) -> None:
+        """A logarithm or a quotient is infinite where a small value has rounded to zero."""
+        value = layer.node.inputs[layer.op == "Div"] if layer.op in ("Log", "Reciprocal", "Div") else None
+        stats = None if value is None or nodes.is_constant(value) else self.stats.get(value.name)
+        if value is not None and stats is not None and 0 < stats.low < _step(stats):
+            reason = f"comes so near zero that {layer.name!r} would blow its rounding up"
+            self._protect(value, reason, fatal=stats.low < _step(stats) / _WIDER, whole_chain=True)
+
     def _check_factors(self, layer: Layer) -> None:
         """A constant factor that rounds to nothing silences its whole channel."""
         for value in layer.node.inputs if layer.op in ("Mul", "Div") else ():
@@ -134,9 +146,11 @@ class _Finder:
             return
         # An offset in the model's own input carries no information, but it does use up the grid.
         power = channels.variance if raw and channels.count >= 8 else channels.mean_square
-        predicted = _decibels(gains @ power, gains @ np.minimum(_step(stats) ** 2 / 12, power))
+        steps = _step(stats), _step(stats) / _WIDER
+        predicted, wide = (_decibels(gains @ power, gains @ np.minimum(step**2 / 12, power)) for step in steps)
         if predicted < LEAST_SQNR:
-            self._protect(value, f"is too uneven for one 8-bit scale: {layer.name!r} would keep {predicted:.0f} dB")
+            reason = f"is too uneven for one 8-bit scale: {layer.name!r} would keep {predicted:.0f} dB"
+            self._protect(value, reason, fatal=wide < LEAST_SQNR and layer.op in ("Mul", "Div"))
         if weight_noise is not None:
             predicted = _decibels(gains @ channels.mean_square, weight_noise @ channels.mean_square)
             if predicted < LEAST_SQNR:
@@ -160,9 +174,9 @@ class _Finder:
                 pending += [part for part in parts if part not in seen]
                 seen.update(parts)
 
-    def _protect(self, value: ir.Value, reason: str) -> None:
-        """Protect a tensor, and those before it that carry the same uneven channels."""
-        hazard, pending = Hazard(f"{value.name!r} {reason}"), [value]
+    def _protect(self, value: ir.Value, reason: str, fatal: bool = False, whole_chain: bool = False) -> None:
+        """Protect a tensor, and those before it that carry the same uneven channels, or all that lead to it."""
+        hazard, pending = Hazard(f"{value.name!r} {reason}", fatal), [value]
         while pending:
             value = pending.pop()
             if value.name in self.found.tensors:
@@ -170,7 +184,7 @@ class _Finder:
             self.found.tensors[name_of(value)] = hazard
             layer = self.model.producer(value)
             if layer is not None and (layer.weight is None or layer.kind == "DepthwiseConv"):
-                same_values = layer.op in (*tensors.MOVING_OPS, "Relu")
+                same_values = layer.op in (*tensors.MOVING_OPS, "Relu", *(_POINTWISE_OPS if whole_chain else ()))
                 pending += [v for v in self._activations(layer) if same_values or _is_uneven(self.stats[v.name])]
 
     def _activations(self, layer: Layer) -> list[ir.Value]:
@@ -213,6 +227,10 @@ def _gains(layer: Layer, variance: np.ndarray) -> tuple[np.ndarray | None, np.nd
         if gamma is None or running is None:
             return None, None
         return gamma.astype(np.float64) ** 2 / (running + attribute(node, "epsilon", 1e-5)), None
+    if layer.op in ("Mul", "Div") and (factors := constant(node.inputs[1])) is not None and factors.all():
+        rank = len(nodes.dims(node.inputs[0]) or ())
+        if rank > 1 and factors.ndim >= rank - 1 and factors.shape[1 - rank] == factors.size:
+            return factors.ravel().astype(np.float64) ** (2 if layer.op == "Mul" else -2), None
     weights = constant(layer.weight)
     if weights is None or layer.weight_index != 1 or attribute(node, "transA", 0) or not weights.size:
         return None, None

@@ -177,6 +177,11 @@ class _Placer:
             if 16 not in self.target.allowed_weights.get("bits", (16,)):
                 return Choice(layer, f"protected: {reason}")
             return replace(choice, weights=replace(choice.weights, bits=16)).in_float(f"protected: {reason}")
+        if any(value.name in self.hazards.tensors for value in choice.outputs):
+            # Uneven outputs come from uneven weights, so the target's one scale for all of them gives way.
+            finer = self._weight_scheme(layer, replace(choice.rule, weights=Scheme()), wish)
+            if finer != choice.weights:
+                choice = replace(choice, weights=finer, reason=f"{choice.reason}; protected with a scale per channel")
         hazard = hazard_in([layer.node.inputs[index] for index in choice.inputs])
         if hazard is None and (hazard := hazard_in([*choice.outputs])) and choice.rule.output == "optional":
             return replace(choice, outputs=(), fused=None)

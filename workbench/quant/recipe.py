@@ -131,7 +131,7 @@ class Recipe(Displayable):
     def load(cls, path: files.PathLike) -> Recipe:
         from workbench.quant.recipe_file import load
 
-        return load(Path(path).expanduser())
+        return load(files.as_path(path))
 
     def _with_rule(self, names: Sequence[str | Iterable[str]], **fields: object) -> Recipe:
         rule = Rule(names=flatten_names(names), **fields)  # type: ignore[arg-type]

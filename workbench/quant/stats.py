@@ -195,7 +195,7 @@ class Stats(Mapping[str, TensorStats], Displayable):
     def load(cls, path: files.PathLike) -> Stats:
         from workbench.quant.stats_file import load
 
-        return load(Path(path).expanduser())
+        return load(files.as_path(path))
 
     def __repr__(self) -> str:
         return f"<Stats of {len(self)} tensors over {self.samples} samples>"

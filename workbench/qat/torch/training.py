@@ -54,6 +54,13 @@ def restore_module(module: nn.Module) -> Restored | None:
             "This is a part of a trained copy, or a model that holds one. Pass wb.load the very module that "
             "bench.trainable() returned. To ship another model, load that and train it."
         )
+    parts = dict(module.named_modules())
+    for path, _, _ in found[0].counts:
+        if path not in parts or attached(parts[path]) is not found[0]:
+            raise ModelError(
+                f"{path!r} was replaced or removed after trainable(), so it was not trained with its quantizers. "
+                "Change the float model, and make a new copy of that."
+            )
     plain = copy_module(module, torch.clone)
     (simulation,) = simulations(plain)
     for quantizer in simulation.quantizers:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Literal
 
+from workbench import files
 from workbench.errors import RecipeError, did_you_mean
 from workbench.files import PathLike
 from workbench.quant.scheme import Scheme
@@ -73,9 +73,9 @@ class EthosU(LiteRT):
                 raise RecipeError(f"EthosU's {option} must name a section of vela.ini, not {section!r}.")
             object.__setattr__(self, option, section or default)
         if self.config is not None:
-            if not isinstance(self.config, str | os.PathLike) or not Path(self.config).expanduser().is_file():
+            if not isinstance(self.config, str | os.PathLike) or not files.as_path(self.config).is_file():
                 raise RecipeError(f"EthosU's config must be the path of a vela.ini, but {self.config} is no file.")
-            object.__setattr__(self, "config", str(Path(self.config).expanduser().resolve()))
+            object.__setattr__(self, "config", str(files.as_path(self.config).resolve()))
         object.__setattr__(self, "arena_cache_size", size and int(size))
         object.__setattr__(self, "name", self.accelerator)
 
