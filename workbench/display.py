@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from workbench import jobs
+
 
 class Displayable:
     """A value whose notebook form is registered in `workbench.views.display`, which loads on first display."""
@@ -13,4 +15,6 @@ class Displayable:
         return import_module("workbench.views.display").mimebundle(self)
 
     def _ipython_display_(self) -> None:
-        import_module("workbench.views.display").show(self)
+        with jobs.without_garbage_collection():
+            views = import_module("workbench.views.display")
+        views.show(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,18 @@ def cancellable(stop: threading.Event, report: Reporter | None = None) -> Iterat
         yield
     finally:
         _watcher.reset(token)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For making many small objects and little garbage. Collecting would walk a large graph again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def checkpoint() -> None:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from workbench import jobs
 from workbench.errors import ModelError, did_you_mean
 from workbench.frontends import limits
 from workbench.graph import nodes
@@ -92,6 +93,7 @@ def _parse(content: bytes, what: str) -> onnx.ModelProto:
         raise ModelError(f"{what} is not an ONNX model: it starts with {content[:12]!r}.") from error
 
 
+@jobs.without_garbage_collection()
 def _from_proto(
     proto: onnx.ModelProto, name: str, what: str, folder: Path | None, input_shapes: InputShapes | None
 ) -> Model:

@@ -45,7 +45,8 @@ def show(value: Any) -> None:
         return
     # A program that executes a notebook takes no input, and saves the outputs as soon as the cell ends.
     attended = kernel.get_parent().get("content", {}).get("allow_stdin", False)
-    still, interactive = _still(value, complete=not attended)
+    # A Bench always has a widget, which the browser can then load while the graph is being laid out.
+    still, interactive = (None, True) if isinstance(value, Editable) else _still(value, complete=False)
     if not interactive:
         display(still, raw=True)
         return
@@ -60,7 +61,7 @@ def show(value: Any) -> None:
 
     widget = _widget(value, refresh)
     display({"text/plain": "", **_widget_bundle(widget)}, raw=True)
-    handle = display(still, raw=True, display_id=True)
+    handle = display(still or _still(value, complete=not attended)[0], raw=True, display_id=True)
     if attended:
         # A widget that shows starts sooner, by itself. Work begun before that would only delay its first paint.
         timer = threading.Timer(UNSEEN_SECONDS, widget.session.start)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from functools import partial
 from typing import Any
 
 from workbench.graph.layers import WEIGHTED_KINDS
@@ -17,7 +19,20 @@ from workbench.views.view import View
 
 
 def headline_figures(view: View) -> Figures:
-    return Figures([Later(f"figure: {p.name}", p) for p in plugins.find("headline", view.experiment)])
+    found = plugins.find("headline", view.experiment)
+    return Figures([Later(f"figure: {plugin.name}", partial(_figure, plugin)) for plugin in found])
+
+
+def _figure(plugin: plugins.Plugin, view: View) -> Any:
+    wait_for_first_paint(view)
+    return plugin(view)
+
+
+def wait_for_first_paint(view: View) -> None:
+    """Planning a large model holds the interpreter for seconds, so its bare graph gets a head start."""
+    experiment = view.experiment
+    if view.live and view.bench is not None and not view.bench.can_undo and "plan" not in experiment.memo:
+        time.sleep(min(len(experiment.model.layers) / 10_000, 1))
 
 
 def layer_graph(view: View, colours: str | Colouring = "precision", height: int | None = None) -> Graph:

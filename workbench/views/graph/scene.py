@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -13,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
+from workbench import jobs
 from workbench.graph import nodes
 from workbench.graph.layers import Layer
 from workbench.graph.model import Model
@@ -55,21 +54,9 @@ class Scene:
 def scene_of(model: Model) -> Scene:
     """The scene, which is kept for as long as the model lives."""
     if model not in _scenes:
-        with _without_garbage_collection():
+        with jobs.without_garbage_collection():
             _scenes[model] = _build(model)
     return _scenes[model]
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A scene is many small objects and no garbage. Collecting would walk the whole model, again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _build(model: Model) -> Scene:

@@ -22,7 +22,7 @@ from workbench.views.kit import (
     tab,
     words,
 )
-from workbench.views.layer_graph import precision_colours
+from workbench.views.layer_graph import precision_colours, wait_for_first_paint
 
 
 def has_reference(experiment: Any) -> bool:
@@ -44,6 +44,7 @@ def layers(view: View) -> Iterator[Content]:
         and not (view.bench.can_undo and "hazards" in experiment.prepared.memo)
     ):
         yield Graph(experiment.model)
+        wait_for_first_paint(view)
     if view.live:
         yield layer_graph(view)
     else:
