@@ -17,6 +17,8 @@ from workbench.quant.stats import Stats, TensorStats
 
 LEAST_SQNR = 20.0
 """A tensor is protected if quantizing it alone is predicted to leave its reader's result under this many dB."""
+LEAST_BRANCH_SQNR = 18.5
+"""The same for a residual branch, whose noise is diluted by the stream that it joins."""
 FEWEST_STEPS = 8
 """A channel that reaches fewer steps from zero than this has lost its information."""
 
@@ -148,7 +150,7 @@ class _Finder:
         power = channels.variance if raw and channels.count >= 8 else channels.mean_square
         steps = _step(stats), _step(stats) / _WIDER
         predicted, wide = (_decibels(gains @ power, gains @ np.minimum(step**2 / 12, power)) for step in steps)
-        if predicted < LEAST_SQNR:
+        if predicted < (LEAST_BRANCH_SQNR if _is_branch(layer) else LEAST_SQNR):
             reason = f"is too uneven for one 8-bit scale: {layer.name!r} would keep {predicted:.0f} dB"
             self._protect(value, reason, fatal=wide < LEAST_SQNR and layer.op in ("Mul", "Div"))
         if weight_noise is not None:
@@ -189,6 +191,13 @@ class _Finder:
 
     def _activations(self, layer: Layer) -> list[ir.Value]:
         return [v for v in layer.node.inputs if v is not None and v.name in self.stats and not nodes.is_constant(v)]
+
+
+def _is_branch(layer: Layer) -> bool:
+    """Whether the layer's result is only added to a stream that others read too, as in a residual block."""
+    add = nodes.only_consumer(layer.output)
+    others = [value for value in add.inputs if value is not layer.output] if add and add.op_type == "Add" else []
+    return any(value is not None and not nodes.is_constant(value) and len(value.uses()) > 1 for value in others)
 
 
 def _out_of_reach(stats: TensorStats) -> str | None:
