@@ -3,6 +3,7 @@
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,8 +70,9 @@ def test_the_order_in_the_recipe_does_not_matter():
 def test_a_cached_result_equals_a_fresh_one(edits, budget):
     model, data = encoder(False), samples(6, 32, count=8)
     bench = wb.load(model, data, recipe=UNPROTECTED, threads=1)
-    kept = bench.snapshot().prepared.cache[store.Store] = store.Store()
-    kept.budget = budget
+    with mock.patch.object(store, "BUDGET", budget):
+        kept = store.Store()
+    bench.snapshot().prepared.cache[store.Store] = kept
     for edit in edits:
         bench.recipe = edit(bench.recipe)
         assert content(bench.snapshot().quantized) == content(quantized(model, data, bench.recipe))

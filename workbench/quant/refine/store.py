@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from workbench.quant.apply import Rounder
 from workbench.quant.arithmetic import Encoding
@@ -26,25 +26,23 @@ class Store:
     """Forgets what was used least recently. Values never change, so threads at worst compute one twice."""
 
     def __init__(self, weight_bytes: int = 0) -> None:
-        self.weight_bytes, self.budget, self.size = weight_bytes, max(BUDGET, _COPIES * weight_bytes), 0
-        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self.weight_bytes, self.budget = weight_bytes, max(BUDGET, _COPIES * weight_bytes)
+        self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self.budget, lambda entry: entry[1])
         self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return int(self._items.currsize)
 
     def get(self, key: Hashable) -> Any:
         """The value, or None."""
         with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            return self._items.get(key, (None, 0))[0]
 
     def put(self, key: Hashable, value: T, size: int) -> T:
         with self._lock:
-            if key not in self._items and size <= self.budget:
+            if size <= self.budget:
                 self._items[key] = value, size
-                self.size += size
-                while self.size > self.budget:
-                    self.size -= self._items.popitem(last=False)[1][1]
         return value
 
     def nearest(self, model: Hashable) -> Rounder:
