@@ -43,7 +43,7 @@ class Runtime:
         options.intra_op_num_threads = self.threads or 0
         # Several sessions take turns, and a spinning pool would steal cores from the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if _kernels_saturate():
+        if kernels_saturate():
             # The exact kernels take 2.5 times as long, and the runtime would pick them even where they aren't needed.
             options.add_session_config_entry("session.x64quantprecision", "1")
         if not optimize:
@@ -108,7 +108,7 @@ class Session:
 
 
 @cache
-def _kernels_saturate() -> bool:
+def kernels_saturate() -> bool:
     """Whether this processor adds pairs of uint8 × int8 products in 16 bits, as x86 does without VNNI."""
     probe = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 17]> '

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workbench.quant.saturation import local_warning
 from workbench.views.blocks import Element, Later, Text
 from workbench.views.controls import Button
 from workbench.views.report import write_experiment
@@ -16,16 +17,13 @@ from workbench.views.sheet import Content, tag
 from workbench.views.view import View
 
 Writer = Callable[[Path], object]
+_ONNX = ".quantized.onnx"
 
 
 def export_menu(view: View) -> Content:
     experiment = view.experiment
     kinds: dict[str, tuple[str, bool, Writer]] = {
-        "Quantized model (ONNX)": (
-            ".quantized.onnx",
-            experiment.can_quantize,
-            lambda to: experiment.quantized.save(to),
-        ),
+        "Quantized model (ONNX)": (_ONNX, experiment.can_quantize, lambda to: experiment.quantized.model.save(to)),
         "Compiled model": (
             f".{experiment.target.name}",
             experiment.can_quantize and experiment.target.compiles,
@@ -36,7 +34,7 @@ def export_menu(view: View) -> Content:
     }
 
     def start(suffix: str, write: Writer) -> None:
-        view.set("export", (view.get("export", (0,))[0] + 1, experiment.name, suffix, write))
+        view.set("export", (view.get("export", (0,))[0] + 1, experiment, suffix, write))
 
     buttons = [
         Button(label, partial(start, suffix, write), enabled=possible)
@@ -49,13 +47,15 @@ def export_status(view: View) -> Content:
     """The latest export, which runs once, as a job that can be cancelled."""
     if (job := view.get("export")) is None:
         return None
-    number, name, suffix, write = job
+    number, experiment, suffix, write = job
 
     def run(_: Any) -> Content:
-        stem = re.sub(r"[^\w.-]+", "_", name).strip(".") or "model"
+        stem = re.sub(r"[^\w.-]+", "_", experiment.name).strip(".") or "model"
         candidates = (Path(f"{stem}{f'-{count}' * (count > 1)}{suffix}") for count in itertools.count(1))
         path = next(candidate for candidate in candidates if not candidate.exists())
         write(path)
+        if suffix == _ONNX and (warning := local_warning(experiment.model, experiment.plan)):
+            return Text(f"Saved {path}. {warning}", "warn")
         return Text(f"Saved {path}", "good")
 
     return Later(f"export {number}", run)

@@ -12,6 +12,7 @@ from workbench import jobs
 from workbench.analysis.evaluation import Evaluation
 from workbench.errors import ModelError
 from workbench.graph.layers import WEIGHTED_KINDS
+from workbench.quant import saturation
 from workbench.quant.recipe import Recipe
 from workbench.views.blocks import Tone
 from workbench.views.edits import shortest_names
@@ -117,8 +118,9 @@ def _time(experiment: Any) -> list[float]:
     return [min(taken) for taken in times]
 
 
-def _line(experiment: Any, method: str, names: Sequence[str]) -> str:
-    return f"bench.recipe = bench.recipe.{method}({', '.join(map(repr, shortest_names(experiment.model, names)))})"
+def _line(experiment: Any, method: str, names: Sequence[str], *options: str) -> str:
+    arguments = [*map(repr, shortest_names(experiment.model, names)), *options]
+    return f"bench.recipe = bench.recipe.{method}({', '.join(arguments)})"
 
 
 @findings("data", order=5, when=lambda experiment: not experiment.can_quantize)
@@ -180,6 +182,18 @@ def float_kernels(view: View) -> Iterator[Finding]:
         text = f"ONNX Runtime has no integer kernel for {words.listed(slow)} with this scheme: smaller, but no faster."
         line = "" if experiment.prepared.imported else _line(experiment, "skip", slow)
         yield Finding(f"{text} Where size does not matter, float is as fast and exact.", line, "info", tuple(slow))
+
+
+@findings("saturation", order=35, when=has_kernels)
+def saturating_kernels(view: View) -> Iterator[Finding]:
+    experiment = view.experiment
+    if not (names := saturation.exposed_layers(experiment.model, experiment.plan)):
+        return
+    # A rule with no selector is the shortest, but would override what earlier rules have turned off.
+    plain = experiment.recipe.starts_quantized and not experiment.recipe.rules
+    line = _line(experiment, "quantize", [] if plain else names, "weights=wb.Scheme(signed=False)")
+    local = saturation.local_warning(experiment.model, experiment.plan)
+    yield Finding(local or saturation.CAUSE, "" if experiment.prepared.imported else line, "warn" if local else "info")
 
 
 @findings("speed", order=40, when=lambda experiment: has_kernels(experiment) and has_reference(experiment))
