@@ -53,10 +53,11 @@ def test_an_op_is_right_in_any_layout(family):
         np.testing.assert_allclose(ours[name], theirs, atol=1e-5, err_msg=str(owners[name]), strict=True)
 
 
+@pytest.mark.parametrize("seeds", [(0, 1), (2, 3)], ids=str)  # Vela takes ten times as long on all four in one model
 @pytest.mark.parametrize(("accelerator", "bits"), [("ethos-u55-128", 8), ("ethos-u65-256", 16), ("ethos-u85-256", 8)])
-def test_legality_says_what_vela_then_does(accelerator, bits):
+def test_legality_says_what_vela_then_does(accelerator, bits, seeds):
     target = EthosU(accelerator)
-    bench, _, _ = cases.build([(family, seed) for family in cases.CASES for seed in range(4)], bits, target)
+    bench, _, _ = cases.build([(family, seed) for family in cases.CASES for seed in seeds], bits, target)
     expected = npu.legality(cases.qdq(bench), target)
     compiled = npu.compile_model(cases.qdq(bench), target)
 

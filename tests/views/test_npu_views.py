@@ -74,7 +74,8 @@ def test_the_report_runs_the_file_that_ships_and_compares_accelerators(tmp_path,
     expect(page.locator(".qw-finding.qw-good").last).to_contain_text("Every layer runs on the NPU")
     chart = page.locator("section", has=page.get_by_role("heading", name="Error against cycles")).last
     chart.scroll_into_view_if_needed()
-    expect(chart.locator(".points .point")).to_have_count(sum(name != "flatten" for name in bench.compile().costs))
+    # The pool and the flatten only move integers, so they have no error of their own to plot.
+    expect(chart.locator(".points .point")).to_have_count(len(["conv1", "conv2", "add", "fc"]))
 
 
 def test_the_tab_follows_clicks_in_jupyterlab(lab):

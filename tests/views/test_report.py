@@ -70,6 +70,7 @@ def test_the_graph_can_be_explored(report, open_page, tmp_path):
     page.keyboard.press("Enter")
     expect(node(graph, "block6.down")).to_have_attribute("data-selected", "all")
 
+    graph.scroll_into_view_if_needed()  # the mouse reaches only what the window shows
     corner, end = node(graph, "block6.up").bounding_box(), node(graph, "block6.gate").bounding_box()
     page.keyboard.down("Shift")
     page.mouse.move(corner["x"] + 20, corner["y"] + 10)
