@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import workbench as wb
-from tests.nets import Net, samples
+from tests.nets import Net, samples, small_cnn
 from tests.networks.blocks import block_samples, residual_blocks
 from workbench import jobs
 from workbench.views import screen
@@ -168,6 +168,19 @@ def test_export_never_overwrites(browser, tmp_path, monkeypatch):
     files = sorted(tmp_path.iterdir())
     assert len(files) == 2 and f"Saved {files[0].name}" in browser.text
     assert any(node.op_type == "DequantizeLinear" for node in onnx.load(files[0]).graph.node)
+
+
+@pytest.mark.filterwarnings("ignore::workbench.AccuracyWarning")
+@pytest.mark.parametrize("action", ["Quantized model (ONNX)", "Compiled model"])
+@pytest.mark.parametrize("alike", [False, True])
+def test_export_says_when_the_model_is_not_to_be_trusted(action, alike, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = samples(3, 8, 8)
+    bench = wb.load(small_cnn(), x[:1].repeat(8, 0) if alike else x, target="litert", threads=1)
+    browser = Browser(screen.workbench, bench).settle().send("act", slot="toolbar", action=action, value=None)
+    (saved,) = tmp_path.iterdir()
+    assert f"Saved {saved.name}" in browser.text
+    assert (f"Saved {saved.name}. The calibration samples are all alike" in browser.text) == alike
 
 
 def test_a_view_that_was_closed_computes_no_more(bench, browser):

@@ -90,8 +90,13 @@ class Experiment:
         given = self.samples is not None or self.workspace.stats is not None
         return given or self.prepared.imported or bool(self.workspace.pinned)
 
+    @property
+    def complaint(self) -> str | None:
+        """Why the model should not be trusted, if a few samples show it to be badly off."""
+        return None if self.samples is None else self.memo.get("complaint", self._complaint)
+
     def quantize(self) -> Quantized:
-        if self.samples is not None and (complaint := self.memo.get("complaint", self._complaint)):
+        if complaint := self.complaint:
             warnings.warn(complaint, AccuracyWarning, stacklevel=3)
         return self.quantized
 
@@ -244,7 +249,6 @@ class Experiment:
         return no_layer_errors(self.model) if self.prepared.imported else layer_errors(self.quantized, data, size)
 
     def _complaint(self) -> str | None:
-        """Why the model should not be trusted, if a few samples show it to be badly off."""
         if wrong_pass := self.prepared.memo.get("wrong pass", self._wrong_pass):
             return wrong_pass
         if not self.prepared.imported and self.workspace.require_samples("Checking").is_monotonous:

@@ -17,7 +17,7 @@ from workbench.views.sheet import Content, tag
 from workbench.views.view import View
 
 Writer = Callable[[Path], object]
-_ONNX = ".quantized.onnx"
+_ONNX, _RECIPE, _REPORT = ".quantized.onnx", ".recipe.json", ".report.html"
 
 
 def export_menu(view: View) -> Content:
@@ -29,8 +29,8 @@ def export_menu(view: View) -> Content:
             experiment.can_quantize and experiment.target.compiles,
             lambda to: experiment.compile().save(to),
         ),
-        "Recipe (JSON)": (".recipe.json", True, experiment.recipe.save),
-        "Report (HTML)": (".report.html", True, partial(write_experiment, experiment)),
+        "Recipe (JSON)": (_RECIPE, True, experiment.recipe.save),
+        "Report (HTML)": (_REPORT, True, partial(write_experiment, experiment)),
     }
 
     def start(suffix: str, write: Writer) -> None:
@@ -53,8 +53,11 @@ def export_status(view: View) -> Content:
         stem = re.sub(r"[^\w.-]+", "_", experiment.name).strip(".") or "model"
         candidates = (Path(f"{stem}{f'-{count}' * (count > 1)}{suffix}") for count in itertools.count(1))
         path = next(candidate for candidate in candidates if not candidate.exists())
+        doubts = [experiment.complaint] if suffix not in (_RECIPE, _REPORT) else []
+        if suffix == _ONNX:
+            doubts.append(local_warning(experiment.model, experiment.plan))
         write(path)
-        if suffix == _ONNX and (warning := local_warning(experiment.model, experiment.plan)):
+        if warning := " ".join(filter(None, doubts)):
             return Text(f"Saved {path}. {warning}", "warn")
         return Text(f"Saved {path}", "good")
 
